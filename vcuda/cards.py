@@ -1,0 +1,79 @@
+"""A node's cards, and the annotation in which its manager publishes them."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+
+from vcuda.errors import UserError
+
+CARDS_ANNOTATION = "vcuda.io/cards"
+FORMAT_VERSION = 1
+MAX_CARDS = 64
+MAX_CARD_SIZE = 1 << 44
+
+
+class Link(StrEnum):
+    """The path between two cards, closest first, named as in `nvidia-smi topo -m`."""
+
+    NVLINK = "NV"
+    SAME_SWITCH = "PIX"
+    SEVERAL_SWITCHES = "PXB"
+    HOST_BRIDGE = "PHB"
+    SAME_NUMA_NODE = "NODE"
+    ACROSS_NUMA_NODES = "SYS"
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One card. Placements name it by `minor`, the N of /dev/nvidiaN."""
+
+    minor: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_CARD_SIZE)]  # bytes that tenants may book
+    uuid: str = ""
+    model: str = ""
+    healthy: bool = True
+    links: dict[int, Link] = {}  # by the other card's minor; an absent one counts as farthest
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Inventory(_Versioned):
+    cards: Annotated[list[Card], msgspec.Meta(max_length=MAX_CARDS)]
+
+
+def encode_cards(cards: Iterable[Card]) -> str:
+    return msgspec.json.encode(_Inventory(FORMAT_VERSION, list(cards))).decode()
+
+
+def decode_cards(text: str) -> tuple[Card, ...]:
+    """The cards in a node's annotation, by minor. Raises UserError if it cannot be trusted."""
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{CARDS_ANNOTATION} has format version {version} and this release reads "
+                f"{FORMAT_VERSION}; run the same release of gpu-admission and gpu-manager"
+            )
+        cards = msgspec.json.decode(text, type=_Inventory).cards
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise _damaged(str(error)) from error
+    if len({card.minor for card in cards}) < len(cards):
+        raise _damaged("two cards have the same minor")
+    return tuple(sorted(cards, key=lambda card: card.minor))
+
+
+def _damaged(cause: str) -> UserError:
+    return UserError(f"{CARDS_ANNOTATION} is damaged ({cause}); restart the node's gpu-manager")
+
+
+def equal_cards(count: int, total_size: int, model: str = "") -> tuple[Card, ...]:
+    """The cards of a node that states only its capacity, as upstream's daemons do."""
+    if count > MAX_CARDS or total_size > count * MAX_CARD_SIZE > 0:
+        raise UserError(
+            f"a capacity of {count} cards and {total_size} bytes is beyond the limit of "
+            f"{MAX_CARDS} cards of 16 TiB; check the node's device plugin"
+        )
+    return tuple(Card(minor=minor, size=total_size // count, model=model) for minor in range(count))

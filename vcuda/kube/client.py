@@ -1,0 +1,222 @@
+"""Calls to the API server. They block, have time limits, and may come from any thread."""
+
+import os
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from http import HTTPStatus
+from pathlib import Path
+from typing import Generic, TypeVar
+from urllib.parse import quote, urlencode
+
+import msgspec
+import urllib3
+from kubernetes import config
+from kubernetes.client.configuration import Configuration
+from kubernetes.client.rest import RESTClientObject
+
+from vcuda.errors import UserError
+from vcuda.kube.objects import Node, Object, Pod
+
+T = TypeVar("T", bound=Object)
+Reply = TypeVar("Reply")
+Query = Mapping[str, str | int]
+
+PODS = "/api/v1/pods"
+NODES = "/api/v1/nodes"
+CONNECT_SECONDS = 3.0
+REPLY_SECONDS = 15.0
+PAGE_SIZE = 500
+MAX_CONNECTIONS = 32
+MAX_EVENT_MESSAGE = 1024
+
+
+class ApiError(UserError):
+    """A failed call. `status` is the HTTP status, or 0 if no answer came."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Status(msgspec.Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _ListMetadata(msgspec.Struct, rename={"version": "resourceVersion", "more": "continue"}):
+    version: str = ""
+    more: str = ""
+
+
+class Page(msgspec.Struct, Generic[T]):
+    metadata: _ListMetadata
+    items: list[T] | None = None
+
+
+def connect(
+    kubeconfig: str | None = None, master: str | None = None, context: str | None = None
+) -> "Client":
+    """Credentials from `kubeconfig`, else the pod's account, else where kubectl looks."""
+    settings = Configuration()
+    path = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    found = any(Path(part).expanduser().exists() for part in path.split(os.pathsep))
+    try:
+        if not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ and not found:
+            config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
+        elif found:
+            config.load_kube_config(path, context, settings)  # type: ignore[no-untyped-call]
+        elif kubeconfig or not master:
+            raise FileNotFoundError("no such file")
+    except Exception as error:  # the loader lets YAML, OAuth and key errors through as they are
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"cannot load Kubernetes credentials from {path}: {cause}; "
+            "pass --kubeconfig with a file that kubectl accepts, or run in a pod"
+        ) from error
+    if master:
+        settings.host = master if "://" in master else f"https://{master}"
+    return Client(settings)
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
+
+
+def node_path(name: str) -> str:
+    return f"{NODES}/{quote(name, safe='')}"
+
+
+class Client:
+    def __init__(self, settings: Configuration) -> None:
+        settings.connection_pool_maxsize = MAX_CONNECTIONS
+        self._settings = settings
+        self._pool = RESTClientObject(settings).pool_manager
+        self.server = settings.host.rstrip("/")
+
+    def open(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Query | None = None,
+        body: object = None,
+        timeout: float = REPLY_SECONDS,
+        stream: bool = False,
+    ) -> urllib3.BaseHTTPResponse:
+        """One successful reply, or ApiError. A PATCH is a JSON merge patch."""
+        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Accept": "application/json", "Content-Type": content, "User-Agent": "vcuda"}
+        try:
+            response = self._pool.urlopen(
+                method,
+                self.server + path + (f"?{urlencode(query)}" if query else ""),
+                body=None if body is None else msgspec.json.encode(body),
+                headers=headers | self._credentials(),
+                timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=timeout),
+                retries=False,
+                redirect=False,
+                preload_content=not stream,
+            )
+            if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise _refusal(f"{method} {path}", response.status, response.data)
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise ApiError(
+                f"cannot reach the API server at {self.server} ({error.__cause__ or error}); "
+                "check that it runs, and the address in --kubeconfig"
+            ) from error
+        return response
+
+    def _credentials(self) -> dict[str, str]:
+        try:
+            bearer = self._settings.auth_settings().get("BearerToken")
+        except Exception as error:  # a refresh runs a plugin or calls an identity provider
+            raise ApiError(f"cannot refresh the credentials ({error}); log in again") from error
+        return {"Authorization": bearer["value"].strip()} if bearer and bearer["value"] else {}
+
+    def call(self, method: str, path: str, reply: type[T], body: object = None) -> T:
+        return self._decode(self.open(method, path, body=body).data, reply)
+
+    def pages(self, path: str, kind: type[T], query: Query | None = None) -> Iterator[Page[T]]:
+        """One consistent listing, a page at a time."""
+        query = {**(query or {}), "limit": PAGE_SIZE}
+        while True:
+            data = self.open("GET", path, query=query).data
+            page: Page[T] = self._decode(data, Page[kind])  # type: ignore[valid-type]
+            yield page
+            if not page.metadata.more:
+                return
+            query["continue"] = page.metadata.more
+
+    def items(self, path: str, kind: type[T], query: Query | None = None) -> Iterator[T]:
+        for page in self.pages(path, kind, query):
+            yield from page.items or ()
+
+    def _decode(self, data: bytes, kind: type[Reply]) -> Reply:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except msgspec.DecodeError as error:
+            raise ApiError(
+                f"{self.server} does not answer like an API server ({error}); check --kubeconfig"
+            ) from error
+
+    def get_pod(self, namespace: str, name: str) -> Pod:
+        return self.call("GET", pod_path(namespace, name), Pod)
+
+    def get_node(self, name: str) -> Node:
+        return self.call("GET", node_path(name), Node)
+
+    def annotate_pod(self, pod: Pod, annotations: Mapping[str, str | None]) -> Pod:
+        """Merge annotations (None removes one). The UID keeps this off a pod of the same name."""
+        metadata = {"uid": pod.metadata.uid, "annotations": annotations}
+        path = pod_path(pod.metadata.namespace, pod.metadata.name)
+        return self.call("PATCH", path, Pod, {"metadata": metadata})
+
+    def patch_node(
+        self,
+        name: str,
+        *,
+        annotations: Mapping[str, str | None] | None = None,
+        labels: Mapping[str, str | None] | None = None,
+    ) -> Node:
+        metadata = {"annotations": annotations or {}, "labels": labels or {}}
+        return self.call("PATCH", node_path(name), Node, {"metadata": metadata})
+
+    def record_event(
+        self, about: Pod | Node, reason: str, message: str, *, source: str, warning: bool = True
+    ) -> None:
+        """An event that `kubectl describe` shows. The caller limits the rate."""
+        metadata = about.metadata
+        namespace = metadata.namespace or "default"
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        event = {
+            "metadata": {"generateName": f"{metadata.name[:200].rstrip('.-')}-"},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod" if isinstance(about, Pod) else "Node",
+                "namespace": metadata.namespace,
+                "name": metadata.name,
+                "uid": metadata.uid,
+            },
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:MAX_EVENT_MESSAGE],
+            "source": {"component": source},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        self.open("POST", f"/api/v1/namespaces/{quote(namespace, safe='')}/events", body=event)
+
+
+_FIXES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "; renew the credentials in the kubeconfig",
+    HTTPStatus.FORBIDDEN: "; grant this account that permission",
+}
+
+
+def _refusal(call: str, status: int, data: bytes) -> ApiError:
+    try:
+        reason = msgspec.json.decode(data, type=Status).message
+    except msgspec.DecodeError:
+        reason = " ".join(data[:200].decode(errors="replace").split())
+    return ApiError(f"{call} got {status}: {reason}{_FIXES.get(status, '')}", status)

@@ -1,0 +1,158 @@
+"""The fields of Kubernetes objects that we read. msgspec skips the rest without building it."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from kubernetes.utils.quantity import parse_quantity
+
+from vcuda.requests import Role, phases
+
+Quantities = dict[str, str | int | float]
+
+_LARGEST_QUANTITY = 2**63  # Kubernetes caps quantities here too
+
+
+@lru_cache(maxsize=4096)
+def quantity(value: str | float) -> Decimal:
+    """A Kubernetes quantity such as "500m" or "1k". Raises ValueError."""
+    try:
+        amount: Decimal = parse_quantity(value)  # type: ignore[no-untyped-call]
+        if abs(amount) <= _LARGEST_QUANTITY:
+            return amount
+    except (ArithmeticError, ValueError):
+        pass
+    raise ValueError(f"{str(value)[:40]!r} is not a quantity")
+
+
+class _Fields(msgspec.Struct, rename="camel", kw_only=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Metadata(_Fields):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Object(_Fields):
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+
+class Resources(_Fields):
+    limits: Quantities = {}
+    requests: Quantities = {}
+
+    def requested(self, name: str) -> Decimal:
+        return quantity(self.requests.get(name, self.limits.get(name, 0)))
+
+
+class EnvVar(_Fields):
+    name: str = ""
+    value: str = ""
+
+
+class VolumeMount(_Fields):
+    name: str = ""
+    mount_path: str = ""
+    read_only: bool = False
+
+
+class Container(_Fields):
+    name: str = ""
+    resources: Resources = msgspec.field(default_factory=Resources)
+    restart_policy: str = ""
+    env: list[EnvVar] = []
+    volume_mounts: list[VolumeMount] = []
+
+
+class AffinityRules(_Fields):
+    preferred_during_scheduling_ignored_during_execution: list[Any] = []
+
+
+class SpreadConstraint(_Fields):
+    when_unsatisfiable: str = ""
+
+
+class PodSpec(_Fields):
+    node_name: str = ""
+    scheduler_name: str = ""
+    priority: int = 0
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    resources: Resources | None = None
+    overhead: Quantities = {}
+    affinity: dict[str, AffinityRules] = {}
+    topology_spread_constraints: list[SpreadConstraint] = []
+
+
+class Condition(_Fields):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class PodStatus(_Fields):
+    phase: str = ""
+    nominated_node_name: str = ""
+    conditions: list[Condition] = []
+
+
+class Pod(Object):
+    spec: PodSpec = msgspec.field(default_factory=PodSpec)
+    status: PodStatus = msgspec.field(default_factory=PodStatus)
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has let go of its cards. A terminating pod has not."""
+        return self.status.phase in ("Succeeded", "Failed")
+
+    def containers_in_start_order(self) -> Iterator[tuple[Role, Container]]:
+        for container in self.spec.init_containers:
+            yield Role.SIDECAR if container.restart_policy == "Always" else Role.INIT, container
+        for container in self.spec.containers:
+            yield Role.APP, container
+
+    def requested(self, resource: str) -> Decimal:
+        """The whole pod's request, as kube-scheduler counts it."""
+        overhead = quantity(self.spec.overhead.get(resource, 0))
+        if self.spec.resources and resource in self.spec.resources.requests:
+            return self.spec.resources.requested(resource) + overhead
+        amounts = (
+            (role, container.resources.requested(resource))
+            for role, container in self.containers_in_start_order()
+        )
+        return max(map(sum, phases(amounts))) + overhead
+
+
+class NodeAddress(_Fields):
+    type: str = ""
+    address: str = ""
+
+
+class NodeSpec(_Fields):
+    unschedulable: bool = False
+
+
+class NodeStatus(_Fields):
+    capacity: Quantities = {}
+    allocatable: Quantities = {}
+    addresses: list[NodeAddress] = []
+
+
+class Node(Object):
+    spec: NodeSpec = msgspec.field(default_factory=NodeSpec)
+    status: NodeStatus = msgspec.field(default_factory=NodeStatus)

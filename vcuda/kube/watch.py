@@ -1,0 +1,162 @@
+"""List, then watch, for ever. A dropped stream and 410 Gone are routine."""
+
+import logging
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Generic, Protocol, TypeVar
+
+import msgspec
+import urllib3
+
+from vcuda.kube.client import REPLY_SECONDS, ApiError, Client, Query, Status
+from vcuda.kube.objects import Object
+
+T = TypeVar("T", bound=Object)
+T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
+
+# The server ends each watch after this long, so silence beyond it means a dead connection.
+WATCH_SECONDS = 60
+FIRST_RETRY_SECONDS = 0.1
+LAST_RETRY_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Mirror(Protocol[T_contra]):
+    """Receives the objects, on the watcher's thread."""
+
+    def replace(self, objects: Iterator[T_contra], /) -> None:
+        """These are all there are. They arrive lazily and may end in an ApiError: let it pass."""
+
+    def update(self, changed: T_contra, /) -> None: ...
+
+    def delete(self, gone: T_contra, /) -> None: ...
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+class Watcher(Generic[T]):
+    """Keeps a Mirror equal to a collection such as /api/v1/pods."""
+
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[T],
+        mirror: Mirror[T],
+        query: Query | None = None,
+    ) -> None:
+        self.synced = threading.Event()  # clear until a listing is whole, and while one is due
+        self._client = client
+        self._path = path
+        self._kind = kind
+        self._mirror = mirror
+        self._query = query or {}
+        self._version = ""
+        self._listings_asked = 0
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._stream: urllib3.BaseHTTPResponse | None = None
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name=f"watch {self._path}", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._interrupt()
+
+    def relist(self) -> None:
+        """Clear `synced` until the mirror holds everything that was written before this call."""
+        with self._lock:
+            self._listings_asked += 1
+            self.synced.clear()
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        if stream := self._stream:
+            with suppress(OSError, ValueError, RuntimeError):  # it has ended already
+                stream.shutdown()
+
+    def _run(self) -> None:
+        delay = FIRST_RETRY_SECONDS
+        while not self._stopped.is_set():
+            try:
+                self.step()
+                delay = FIRST_RETRY_SECONDS
+            except ApiError as error:
+                log.warning("%s; retrying", error)
+                delay = min(2 * delay, LAST_RETRY_SECONDS)
+            except Exception:
+                log.exception("the watch of %s failed; listing again", self._path)
+                self.synced.clear()
+                delay = LAST_RETRY_SECONDS
+            self._stopped.wait(delay * random.uniform(0.5, 1))
+
+    def step(self) -> None:
+        """List if that is due, then follow one watch to its end."""
+        try:
+            if not self.synced.is_set():
+                self._list()
+            self._watch()
+        except ApiError as error:
+            if error.status != HTTPStatus.GONE:
+                raise
+            log.info("the watch of %s fell behind; listing again", self._path)
+            self.synced.clear()
+
+    def _list(self) -> None:
+        def objects() -> Iterator[T]:
+            for page in self._client.pages(self._path, self._kind, self._query):
+                self._version = page.metadata.version
+                yield from page.items or ()
+
+        asked = self._listings_asked
+        self._mirror.replace(objects())
+        with self._lock:
+            if asked == self._listings_asked:
+                self.synced.set()
+
+    def _watch(self) -> None:
+        query = {
+            **self._query,
+            "watch": "true",
+            "resourceVersion": self._version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": WATCH_SECONDS,
+        }
+        self._stream = stream = self._client.open(
+            "GET", self._path, query=query, timeout=WATCH_SECONDS + REPLY_SECONDS, stream=True
+        )
+        try:
+            if self.synced.is_set() and not self._stopped.is_set():
+                for line in _lines(stream):
+                    self._apply(msgspec.json.decode(line, type=_Event))
+        finally:
+            self._stream = None
+            stream.close()
+
+    def _apply(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            status = msgspec.json.decode(event.object, type=Status)
+            raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code)
+        changed = msgspec.json.decode(event.object, type=self._kind)
+        if event.type == "DELETED":
+            self._mirror.delete(changed)
+        elif event.type != "BOOKMARK":
+            self._mirror.update(changed)
+        self._version = changed.metadata.resource_version
+
+
+def _lines(stream: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
+    """Whole lines. A broken stream just ends: the next watch resumes after the last of them."""
+    partial = b""
+    with suppress(urllib3.exceptions.HTTPError, OSError):
+        while chunk := stream.read1(1 << 16):
+            *lines, partial = (partial + chunk).split(b"\n")
+            yield from filter(None, lines)

@@ -1,0 +1,173 @@
+"""Placing one pod on one node's cards, and checking a placement made elsewhere."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from vcuda.cards import Card
+from vcuda.errors import UserError
+from vcuda.placement.topology import closest_groups
+from vcuda.requests import (
+    NOTHING,
+    WHOLE_CARD,
+    ContainerRequest,
+    Placement,
+    PodRequest,
+    Role,
+    Usage,
+    booking,
+)
+from vcuda.sizes import format_size
+
+# Fitting several containers is bin packing. Past this many trials the node counts as full.
+MAX_TRIALS = 2000
+
+Used = Mapping[int, Usage]
+"""What other pods hold, by minor."""
+
+CardOrder = Callable[[Card, Usage, Usage], tuple[float, ...]]
+"""A sort key for a card, from its free amount and the slice wanted. The lowest wins."""
+
+
+class NoRoomError(UserError):
+    """The pod does not fit these cards now. The message says what is short."""
+
+
+def fullest_first(_card: Card, free: Usage, _wanted: Usage) -> tuple[float, ...]:
+    return free
+
+
+def free_on(card: Card, used: Used) -> Usage:
+    return Usage(WHOLE_CARD, card.size).minus(used.get(card.minor, NOTHING))
+
+
+def holds(free: Usage, wanted: Usage) -> bool:
+    return wanted.core <= free.core and wanted.memory <= free.memory
+
+
+def usable_cards(request: PodRequest, cards: Sequence[Card]) -> list[Card]:
+    return [card for card in cards if card.healthy and request.selector.accepts(card)]
+
+
+def place(
+    request: PodRequest, cards: Sequence[Card], used: Used, order: CardOrder = fullest_first
+) -> Placement:
+    """Cards for every GPU container of the pod. Raises NoRoomError."""
+    placement = find_placement(request, cards, used, order)
+    if placement is None:
+        raise NoRoomError(shortage(request, cards, used))
+    return placement
+
+
+def find_placement(
+    request: PodRequest, cards: Sequence[Card], used: Used, order: CardOrder = fullest_first
+) -> Placement | None:
+    search = _Search(request, usable_cards(request, cards), used, order)
+    # Init containers go last, so that they can reuse what the pod holds anyway.
+    containers = sorted(request.containers, key=lambda c: (c.role is Role.INIT, -c.core, -c.memory))
+    return search.complete({}, containers)
+
+
+class _Search:
+    """Depth-first, in the policy's order, so the first answer is the preferred one."""
+
+    def __init__(self, request: PodRequest, cards: list[Card], used: Used, order: CardOrder):
+        self._request = request
+        self._cards = cards
+        self._free = {card.minor: free_on(card, used) for card in cards}
+        self._order = order
+        self._trials_left = MAX_TRIALS
+
+    def complete(self, placed: Placement, rest: Sequence[ContainerRequest]) -> Placement | None:
+        if not rest:
+            return placed
+        for minors in self._choices(placed, rest[0]):
+            self._trials_left -= 1
+            if self._trials_left < 0:
+                break
+            found = self.complete({**placed, rest[0].name: minors}, rest[1:])
+            if found is not None:
+                return found
+        return None
+
+    def _choices(self, placed: Placement, container: ContainerRequest) -> Iterator[tuple[int, ...]]:
+        held = booking(self._request, placed, self._cards) if placed else {}
+        # Cards are independent, so one booking on all of them shows what each would cost.
+        everywhere = {**placed, container.name: tuple(self._free)}
+        after = booking(self._request, everywhere, self._cards)
+        fitting = [c for c in self._cards if holds(self._free[c.minor], after[c.minor])]
+        if container.whole:
+            groups = closest_groups(fitting, container.card_count, container.memory)
+            groups.sort(key=lambda group: sum(card.minor not in held for card in group))
+            yield from (tuple(card.minor for card in group) for group in groups)
+            return
+
+        def preference(card: Card) -> tuple[float, ...]:
+            mine = held.get(card.minor, NOTHING)
+            extra = after[card.minor].minus(mine)
+            left = self._free[card.minor].minus(mine)
+            return extra != NOTHING, *self._order(card, left, extra)
+
+        tried = set()
+        for card in sorted(fitting, key=preference):
+            # A card just like one that led nowhere leads nowhere either.
+            likeness = card.minor if card.minor in held else (card.size, self._free[card.minor])
+            if likeness not in tried:
+                tried.add(likeness)
+                yield (card.minor,)
+
+
+def misfit(
+    request: PodRequest, placement: Placement, cards: Sequence[Card], used: Used
+) -> str | None:
+    """Why a recorded placement cannot be followed, or None if it can. `used` excludes this pod."""
+    by_minor = {card.minor: card for card in cards}
+    for container in request.containers:
+        minors = placement.get(container.name, ())
+        if not len(minors) == len(set(minors)) == container.card_count:
+            return (
+                f"container {container.name} needs {_cards(container.card_count)} "
+                f"and its record names {list(minors)}"
+            )
+        for minor in minors:
+            if minor not in by_minor:
+                return f"this node has no card {minor}"
+            if not by_minor[minor].healthy:
+                return f"card {minor} is unhealthy"
+            if not request.selector.accepts(by_minor[minor]):
+                return f"card {minor} is not a model or UUID that the pod accepts"
+    for minor, wanted in booking(request, placement, cards).items():
+        free = free_on(by_minor[minor], used)
+        if not holds(free, wanted):
+            return f"card {minor} has {describe(free)} free and the pod needs {describe(wanted)}"
+    return None
+
+
+def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
+    """Why the pod does not fit. It names no amount in use, so equal reasons can be counted."""
+    usable = usable_cards(request, cards)
+    if not cards:
+        return "no GPU device"
+    if not any(request.selector.accepts(card) for card in cards):
+        return "no card is of a model or UUID that the pod accepts"
+    if not usable:
+        return "every card that the pod accepts is unhealthy"
+    for container in request.containers:
+        fitting = sum(holds(free_on(card, used), container.usage_of(card)) for card in usable)
+        if fitting >= container.card_count:
+            continue
+        if container.whole:
+            return f"needs {_cards(container.card_count, 'empty ')}"
+        if all(card.size < container.memory for card in usable):
+            return (
+                f"needs {format_size(container.memory)} on one card and no card is that large; "
+                "ask for less memory, or for whole cards"
+            )
+        return f"no card has {describe(Usage(container.core, container.memory))} free"
+    return "the pod's containers fit one by one but not together"
+
+
+def describe(usage: Usage) -> str:
+    return f"{max(usage.core, 0)}% core and {format_size(max(usage.memory, 0))}"
+
+
+def _cards(count: int, kind: str = "") -> str:
+    return f"{count} {kind}card{'' if count == 1 else 's'}"

@@ -1,0 +1,181 @@
+"""What a pod asks of a node's cards, whichever dialect it spoke, and what that books."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple, TypeVar
+
+from vcuda.cards import MAX_CARDS, Card
+from vcuda.errors import UserError
+
+WHOLE_CARD = 100  # percent of one card's time
+
+Placement = Mapping[str, tuple[int, ...]]
+"""The minors of the cards given to each GPU container, by container name."""
+
+T = TypeVar("T")
+
+
+class InvalidRequestError(UserError):
+    """No cluster could serve this pod as written. The message names the fix."""
+
+
+class Role(Enum):
+    INIT = "init"  # runs to completion before the next container starts
+    SIDECAR = "sidecar"  # an init container that keeps running
+    APP = "app"
+
+
+class Usage(NamedTuple):
+    """An amount of one card."""
+
+    core: int = 0  # percent
+    memory: int = 0  # bytes
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(self.core + other.core, self.memory + other.memory)
+
+    def minus(self, other: "Usage") -> "Usage":
+        return Usage(self.core - other.core, self.memory - other.memory)
+
+
+NOTHING = Usage()
+
+
+class ContainerRequest(NamedTuple):
+    name: str
+    core: int  # 1-99: a slice of one card; 100, 200, ...: whole cards
+    memory: int  # bytes; with whole cards it caps nothing
+    role: Role = Role.APP
+
+    @property
+    def whole(self) -> bool:
+        return self.core >= WHOLE_CARD
+
+    @property
+    def card_count(self) -> int:
+        return max(1, self.core // WHOLE_CARD)
+
+    def usage_of(self, card: Card) -> Usage:
+        """What this container books on one of its cards."""
+        return Usage(WHOLE_CARD, card.size) if self.whole else Usage(self.core, self.memory)
+
+
+@dataclass(frozen=True, slots=True)
+class CardSelector:
+    """The cards that a pod accepts. An empty list of models or UUIDs accepts any."""
+
+    models: tuple[str, ...] = ()
+    excluded_models: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    excluded_uuids: tuple[str, ...] = ()
+
+    def accepts(self, card: Card) -> bool:
+        if self is ANY_CARD:
+            return True
+        uuid = card.uuid.lower()
+        return (
+            (not self.models or _is_any_model(card.model, self.models))
+            and not _is_any_model(card.model, self.excluded_models)
+            and (not self.uuids or uuid in map(str.lower, self.uuids))
+            and uuid not in map(str.lower, self.excluded_uuids)
+        )
+
+
+ANY_CARD = CardSelector()
+
+
+def _is_any_model(model: str, wanted: Iterable[str]) -> bool:
+    """Match whole words, so that "A10" finds "NVIDIA A10" and not "NVIDIA A100-SXM4-40GB"."""
+    return any(_words(name) in _words(model) for name in wanted)
+
+
+def _words(text: str) -> str:
+    return f" {' '.join(text.lower().replace('-', ' ').replace('_', ' ').split())} "
+
+
+class PodRequest(NamedTuple):
+    containers: tuple[ContainerRequest, ...] = ()  # those that ask for a GPU, in start order
+    selector: CardSelector = ANY_CARD
+    policy: str | None = None  # the pod's own choice of placement policy
+    cpu: int = 0  # thousandths of a CPU, for the whole pod
+    ram: int = 0  # bytes of host memory, for the whole pod
+
+
+class ResourceNames(NamedTuple):
+    """How a dialect spells the two amounts, so that a refusal can quote the user's own words."""
+
+    core: str
+    memory: str
+    memory_unit: str
+
+
+def validate(container: ContainerRequest, names: ResourceNames) -> None:
+    problem = _problem(container, names)
+    if problem:
+        raise InvalidRequestError(f"container {container.name} {problem}")
+
+
+def _problem(container: ContainerRequest, names: ResourceNames) -> str | None:
+    core = container.core
+    if core < 0 or container.memory < 0:
+        return f"asks for a negative amount; set {names.core} and {names.memory} above 0"
+    if core == 0:
+        return f"asks for {names.memory} without {names.core}; add {names.core} (1 to 99 percent)"
+    if core < WHOLE_CARD and container.memory == 0:
+        return (
+            f"asks for {names.core} {core} without {names.memory}; "
+            f"add {names.memory} (in units of {names.memory_unit})"
+        )
+    if core > MAX_CARDS * WHOLE_CARD:
+        return f"asks for {names.core} {core}; ask for at most {MAX_CARDS} cards"
+    if core > WHOLE_CARD and core % WHOLE_CARD:
+        below = core - core % WHOLE_CARD
+        return (
+            f"asks for {names.core} {core}; use 1 to 99 for a slice of one card, "
+            f"or {below} or {below + WHOLE_CARD} for whole cards"
+        )
+    return None
+
+
+def phases(containers: Iterable[tuple[Role, T]]) -> Iterator[list[T]]:
+    """The groups that run at one time, given a pod's containers in start order.
+
+    Kubernetes charges a pod for the largest: each init container beside the sidecars that
+    started before it, and at last every sidecar and app container.
+    """
+    running: list[T] = []
+    for role, container in containers:
+        if role is Role.INIT:
+            yield [*running, container]
+        else:
+            running.append(container)
+    yield running
+
+
+def booking(request: PodRequest, placement: Placement, cards: Sequence[Card]) -> dict[int, Usage]:
+    """What the pod holds on each card, by minor: its peak over all phases.
+
+    Containers that `placement` leaves out, and minors that are not in `cards`, book nothing.
+    """
+    by_minor = {card.minor: card for card in cards}
+    peak: dict[int, Usage] = {}
+    for phase in phases((container.role, container) for container in request.containers):
+        held: dict[int, Usage] = {}
+        for container in phase:
+            for minor in placement.get(container.name, ()):
+                if minor in by_minor:
+                    held[minor] = held.get(minor, NOTHING).plus(container.usage_of(by_minor[minor]))
+        for minor, usage in held.items():
+            before = peak.get(minor, NOTHING)
+            peak[minor] = Usage(max(before.core, usage.core), max(before.memory, usage.memory))
+    return peak
+
+
+def total_usage(bookings: Iterable[Mapping[int, Usage]]) -> dict[int, Usage]:
+    """The sum of several pods' bookings, by minor."""
+    total: dict[int, Usage] = {}
+    for one in bookings:
+        for minor, usage in one.items():
+            total[minor] = total.get(minor, NOTHING).plus(usage)
+    return total
