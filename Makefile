@@ -1,0 +1,35 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
+BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
+
+.PHONY: venv native demo test lint e2e bench clean
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[dev,plot]'
+	touch $@ .venv/built
+
+native: .venv/built
+
+.venv/built: $(NATIVE_SOURCES) | .venv/installed
+	.venv/bin/python setup.py --quiet build_ext --inplace
+	touch $@
+
+demo: venv native
+	.venv/bin/python -m manager.demo
+
+test: venv native
+	.venv/bin/pytest
+
+e2e: venv native
+	tests/e2e/run
+
+bench: venv native
+	set -e; for name in $(BENCHMARKS); do .venv/bin/python -m benchmarks.$$name; done
+
+clean:
+	rm -rf .venv .tools build dist *.egg-info native/lib native/*.so

@@ -1,0 +1,96 @@
+"""The one build script: libvcuda.so, the simulated card, and Python's view of their structs."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
+from pathlib import Path
+
+from cffi import FFI
+from setuptools.command.build_ext import build_ext
+
+NATIVE = Path(__file__).resolve().parent
+OLDEST_GLIBC = "2.17"
+STRUCT_HEADERS = [NATIVE / "include" / "formats.h", NATIVE / "include" / "simulated_node.h"]
+
+
+def nvidia_header(package: str, name: str) -> Path:
+    """A header inside one of NVIDIA's wheels."""
+    wheel = distribution(package)
+    return Path(str(wheel.locate_file(next(f for f in wheel.files or [] if f.name == name))))
+
+
+def c_flags() -> list[str]:
+    """How all of our C is compiled, and linted."""
+    return [
+        *("-std=gnu11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror"),
+        f"-I{NATIVE / 'include'}",
+        f"-isystem{nvidia_header('nvidia-cuda-runtime', 'cuda.h').parent}",
+        f"-isystem{nvidia_header('nvidia-nvml-dev', 'nvml.h').parent}",
+    ]
+
+
+def link_library(output: Path, sources: Sequence[Path], *flags: str, machine: str = "") -> None:
+    """Build a shared library that loads on any glibc from OLDEST_GLIBC on."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Renamed into place, since a running process may have the old file mapped.
+    draft = output.with_name(f"draft-{os.getpid()}-{output.name}")
+    target = f"{machine or platform.machine()}-linux-gnu.{OLDEST_GLIBC}"
+    subprocess.run(
+        [
+            *(sys.executable, "-m", "ziglang", "cc", "-target", target, *c_flags()),
+            *("-O2", "-UNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s"),
+            *(f"-Wl,-soname,{output.name}", "-Wl,-z,nodelete", *flags),
+            *(*map(str, sources), "-o", str(draft)),
+        ],
+        check=True,
+    )
+    draft.replace(output)
+
+
+def build_interposer(directory: Path, machine: str = "") -> None:
+    sources = sorted([*NATIVE.glob("interposer/*.c"), *NATIVE.glob("interposer/*/*.c")])
+    include = f"-I{NATIVE / 'interposer'}"
+    link_library(directory / "libvcuda.so", sources, include, "-Wl,-Bsymbolic", machine=machine)
+
+
+def build_simulator(directory: Path) -> None:
+    def sources(prefix: str) -> list[Path]:
+        folder = NATIVE / "simulator"
+        return sorted([*folder.glob("node*.c"), *folder.glob(f"{prefix}*.c")])
+
+    # As NVIDIA links them: libcuda ignores preloaded symbols, NVML does not.
+    link_library(directory / "simulator" / "libcuda.so.1", sources("cuda"), "-Wl,-Bsymbolic")
+    link_library(directory / "simulator" / "libnvidia-ml.so.1", sources("nvml"))
+
+
+def build_libraries(directory: Path) -> None:
+    with ThreadPoolExecutor() as pool:
+        for build in [pool.submit(job, directory) for job in (build_interposer, build_simulator)]:
+            build.result()
+
+
+class BuildNative(build_ext):
+    """Builds the plain C libraries along with the cffi extension."""
+
+    def run(self) -> None:
+        in_place = self.inplace or self.editable_mode
+        super().run()
+        build_libraries((NATIVE if in_place else Path(self.build_lib) / "native") / "lib")
+
+
+def formats() -> FFI:
+    builder = FFI()
+    for header in STRUCT_HEADERS:
+        builder.cdef(re.sub(r"^#.*", "", header.read_text(), flags=re.MULTILINE))
+    builder.set_source(
+        "native._formats",
+        "".join(f'#include "{header.name}"\n' for header in STRUCT_HEADERS),
+        include_dirs=[str(NATIVE / "include")],
+        depends=[str(header.relative_to(NATIVE.parent)) for header in STRUCT_HEADERS],
+    )
+    return builder

@@ -1,0 +1,113 @@
+/* Every page and message that vcuda's parts share. Python reads these structs through cffi, so
+ * keep to plain declarations. All are little-endian with no padding; times are CLOCK_MONOTONIC.
+ *
+ * A tenant is one container, or one `vcuda run`. It sees two directories:
+ *   config (read-only)  quota, vcuda.sock
+ *   shared (writable)   ledger, and turn<N> for each card N of the quota
+ * Whatever is in `shared` or comes from the socket is untrusted outside the tenant. */
+#pragma once
+#include <stdint.h>
+
+enum {
+    VCUDA_MAX_CARDS = 32,       /* per tenant */
+    VCUDA_MAX_PROCESSES = 1024, /* using CUDA at once, per tenant */
+    VCUDA_MAX_TURN_SLOTS = 1024 /* processes taking turns, per card */
+};
+
+/* ---- quota: replaced by rename, never written in place. A running process follows changes to
+ * `policy`, `core` and `core_limit`; the cards and their memory are fixed at its cuInit. */
+
+enum { VCUDA_QUOTA_MAGIC = 0x51554356 /* "VCUQ" */, VCUDA_QUOTA_VERSION = 1 };
+enum { VCUDA_POLICY_TURNS = 0, VCUDA_POLICY_CAP = 1, VCUDA_POLICY_OFF = 2 };
+enum { VCUDA_QUOTA_MANAGED = 1 /* a manager listens on vcuda.sock */ };
+
+struct vcuda_card_quota {
+    uint8_t uuid[16];
+    uint64_t memory;     /* bytes; 0 for a whole card, which is not capped */
+    uint32_t core;       /* percent of the card's time; 100 is not sliced */
+    uint32_t core_limit; /* percent with idle time; below `core` it lowers the share */
+};
+
+struct vcuda_quota {
+    uint32_t magic;
+    uint32_t version;
+    uint32_t policy;
+    uint32_t flags;
+    struct vcuda_card_quota cards[VCUDA_MAX_CARDS];
+    uint32_t card_count;
+    uint32_t checksum; /* CRC-32 of all the bytes before it */
+};
+
+/* ---- ledger: a header, then one vcuda_card_ledger for each card of the quota.
+ * A process owns slot N while it holds an open-file-description write lock on byte N of the file.
+ * Only the owner writes a slot; figures in a slot that nobody owns are stale and count as 0. */
+
+enum { VCUDA_LEDGER_MAGIC = 0x4c554356 /* "VCUL" */, VCUDA_LEDGER_VERSION = 1 };
+
+struct vcuda_ledger {
+    uint32_t magic;
+    uint32_t version;
+    uint32_t card_count;
+    uint32_t slots_used;                /* no slot from here on was ever owned */
+    uint32_t pids[VCUDA_MAX_PROCESSES]; /* as each process sees its own */
+};
+
+struct vcuda_card_ledger {
+    int64_t share_paid_at;  /* when the share's balance of card time is zero; earlier is credit */
+    int64_t limit_paid_at;  /* the same for the balance that refills at `core_limit` */
+    uint64_t busy_ns;       /* card time charged so far; not counted where nothing is sliced */
+    uint64_t throttled_ns;  /* time that launches were held back */
+    uint64_t refusals;      /* allocations refused */
+    uint64_t context_bytes; /* what a context was last measured to cost; 0 before that */
+    uint64_t spare[2];
+    uint64_t held[VCUDA_MAX_PROCESSES]; /* bytes, contexts and the driver's own included */
+};
+
+/* ---- turn page: one file per card, hard-linked into every tenant on it; an array of slots, empty
+ * at first. Slots are owned as in the ledger. A neighbour can shrink the file, so it is read with
+ * pread; a slot that is damaged, expired or of another version is ignored. */
+
+enum { VCUDA_TURN_VERSION = 1 };
+enum {
+    VCUDA_TURN_IDLE = 0,
+    VCUDA_TURN_WAITING = 1,
+    VCUDA_TURN_HOLDING = 2,
+    VCUDA_TURN_BURST = 4 /* added to either: beyond the share, so any owner goes first */
+};
+
+struct vcuda_turn_slot {
+    uint32_t bell; /* never written; waiters sleep on this futex word of their own slot */
+    uint16_t version;
+    uint16_t state;
+    int64_t rank;       /* the earliest goes next */
+    int64_t since;      /* when it began to wait or hold; breaks ties */
+    int64_t expires_at; /* the claim lapses then, unless renewed */
+    uint64_t brief_ns;  /* running total of card time used without the turn */
+    uint64_t checksum;
+};
+
+/* ---- socket: SOCK_SEQPACKET, one vcuda_message a packet, one connection a process.
+ *
+ * The process sends HELLO first, and again after reconnecting. It sends USAGE for a card when its
+ * books there have changed: at once for a context or a module, otherwise at most twice a second.
+ * It sends REFUSAL at most ten times a second for each card.
+ *
+ * The manager answers each USAGE promptly with MEASURED: that process's memory on that card, from
+ * an NVML reading begun after the USAGE arrived, with the same `sequence`. Creating a context
+ * waits up to a second for this. It also checks NVML at least twice a second, and when the figure
+ * is not the last one that it sent, sends MEASURED with the last `sequence` that it had received
+ * before that reading. Either side ignores a `kind` that it does not know. */
+
+enum { VCUDA_MESSAGE_VERSION = 1 };
+enum { VCUDA_HELLO = 1, VCUDA_USAGE = 2, VCUDA_REFUSAL = 3, VCUDA_MEASURED = 4 };
+
+struct vcuda_message {
+    uint16_t version;
+    uint16_t kind;
+    uint32_t card;     /* position in the quota */
+    uint64_t sequence; /* USAGE, MEASURED */
+    uint64_t asked;    /* REFUSAL: bytes */
+    uint64_t used;     /* bytes. USAGE: the process's; REFUSAL: the tenant's; MEASURED: NVML's,
+                          or 0 when NVML has no figure for the process */
+    uint64_t allowed;  /* REFUSAL: the cap */
+};

@@ -1,0 +1,116 @@
+/* The file that all users of a simulated node share: its cards, and what runs on them. Python
+ * creates and reads it through cffi. It is a model of hardware, not a stored format: a build reads
+ * only the files that it made. */
+#pragma once
+#include <stdint.h>
+
+enum {
+    SIM_MAGIC = 0x4d495356, /* "VSIM" */
+    SIM_MAX_CARDS = 16,
+    SIM_MAX_CLIENTS = 512, /* processes on one card */
+    SIM_MAX_STREAMS = 40,  /* hardware queues of one client; further streams share them */
+    SIM_QUEUE_DEPTH = 1024,
+    SIM_MAX_XIDS = 64,
+    SIM_MAX_LIMITS = 128
+};
+
+enum { SIM_OP_WORK = 1, SIM_OP_MARK = 2, SIM_OP_WAIT = 3, SIM_OP_HOST = 4 };
+enum { SIM_FOREVER = -1 };
+
+struct sim_op {
+    uint32_t kind;
+    uint32_t other_stream; /* SIM_OP_WAIT: until that stream has finished `value` operations */
+    int64_t value;         /* SIM_OP_WORK: card time left, or SIM_FOREVER until released */
+    int64_t time;          /* when it was queued, and then when it finished */
+};
+
+struct sim_stream {
+    uint64_t queued;
+    uint64_t finished;
+};
+
+/* One process on one card. It is alive while it holds a POSIX lock on this struct's first byte,
+ * which also tells a reader its PID in the reader's own namespace. */
+struct sim_client {
+    uint32_t state;    /* 0 never used, 1 running, 2 ended; an ended client keeps its counts */
+    int32_t host_pid;  /* 0 until the client, or a reader, is in the node's PID namespace */
+    uint32_t contexts; /* NVML lists it while there is one */
+    uint32_t unused;
+    uint64_t active; /* a bit for each stream with work */
+    uint64_t memory;
+    uint64_t peak_memory;
+    uint64_t busy_ns;
+    uint64_t busy_at_sample;
+    uint32_t percent[2]; /* NVML's samples: the one shown, and the newer one held back */
+    struct sim_stream streams[SIM_MAX_STREAMS];
+};
+
+struct sim_limit {
+    char cgroup[256];
+    uint64_t soft;
+    uint64_t hard;
+};
+
+struct sim_card {
+    uint64_t lock[8]; /* a robust pthread mutex */
+    uint8_t uuid[16];
+    char name[64];
+    uint32_t minor;
+    uint32_t multiprocessors;
+    uint64_t total;
+    uint64_t reserved;
+    uint32_t numa_node;
+    uint32_t lost;
+    uint32_t mig;
+    uint32_t clients_used;
+    uint8_t nvlinks[SIM_MAX_CARDS];  /* how many go to each other card */
+    uint8_t ancestor[SIM_MAX_CARDS]; /* an nvmlGpuTopologyLevel_t for each other card */
+    uint64_t memory;
+    uint64_t peak_memory;
+    /* The card is run lazily: whoever looks at it first advances it to the present. */
+    int64_t time;
+    int64_t slice_ends;
+    int64_t sampled_at;
+    uint32_t resident; /* the client whose context is on the card */
+    uint32_t percent[2];
+    uint32_t unused;
+    uint64_t busy_ns;
+    uint64_t busy_at_sample;
+    struct sim_limit limits[SIM_MAX_LIMITS];
+    struct sim_client clients[SIM_MAX_CLIENTS];
+};
+
+struct sim_xid {
+    uint32_t card;
+    uint32_t code;
+};
+
+struct sim_model {
+    int64_t slice_ns;       /* how long a context runs before the next one gets the card */
+    int64_t switch_ns;      /* card time lost to each switch */
+    int64_t launch_ns;      /* host time that a launch takes */
+    int64_t event_ns;       /* host time that recording an event takes */
+    int64_t event_card_ns;  /* card time that a timing event takes */
+    int64_t context_ns;     /* host time that creating a context takes */
+    int64_t sample_ns;      /* NVML's sampling period; a sample is shown one period late */
+    uint64_t context_bytes; /* memory that a context takes */
+    uint64_t module_bytes;  /* memory that a loaded module takes, beside its globals */
+    uint32_t zero_cost;     /* work is accepted and dropped, to time an interposer alone */
+    uint32_t local_pids;    /* NVML gives a container its own PIDs, with no memory, as r560 did */
+    uint32_t survives_fork; /* a forked child may use CUDA, which NVIDIA's driver forbids */
+    uint32_t no_process_utilization;
+    int32_t nvml_error; /* every NVML call returns this */
+    uint32_t driver_major;
+};
+
+/* The queues follow this struct in the file: [card][client][stream][SIM_QUEUE_DEPTH] of sim_op. */
+struct sim_node {
+    uint32_t magic;
+    uint32_t card_count;
+    uint64_t size;
+    uint64_t pid_namespace;
+    struct sim_model model;
+    uint64_t xid_count;
+    struct sim_xid xids[SIM_MAX_XIDS];
+    struct sim_card cards[SIM_MAX_CARDS];
+};

@@ -1,0 +1,37 @@
+"""Errors that a user can fix, and how they and other people's text reach a terminal."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class UserError(Exception):
+    """One line that names the cause and the fix."""
+
+
+def printable(text: str) -> str:
+    """The text with line breaks and control characters escaped, so that it stays text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def exit_on_user_error(main: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Make a command end with one line and status 2 on a UserError, and quietly on Ctrl-C."""
+
+    @functools.wraps(main)
+    def command(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return main(*args, **kwargs)
+        except UserError as error:
+            print(f"{Path(sys.argv[0]).name}: {printable(str(error))}", file=sys.stderr)
+            raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None
+
+    return command

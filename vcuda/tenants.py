@@ -1,0 +1,114 @@
+"""A tenant's directory, as the manager and `vcuda run` both lay it out.
+
+STATE/turns/<card UUID>      the card's turn page
+STATE/<tenant>/name          what `vcuda top` calls the tenant
+STATE/<tenant>/config/       the tenant reads it:  quota, vcuda.sock
+STATE/<tenant>/shared/       the tenant writes it: ledger, turn<N>
+"""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vcuda import pages
+from vcuda.pages import CardUsage, FormatError, Quota
+
+# Where the library looks in a container. While the first exists, it ignores the variable.
+CONTAINER_CONFIG = Path("/etc/vcuda")
+CONTAINER_SHARED = Path("/run/vcuda")
+TENANT_VARIABLE = "VCUDA_TENANT_DIR"
+
+NODE_STATE_DIRECTORY = Path("/etc/gpu-manager/vm")
+TURNS = "turns"
+
+
+@dataclass(frozen=True)
+class Tenant:
+    directory: Path
+
+    @property
+    def config(self) -> Path:
+        return self.directory / "config"
+
+    @property
+    def shared(self) -> Path:
+        return self.directory / "shared"
+
+    @property
+    def socket(self) -> Path:
+        return self.config / "vcuda.sock"
+
+    def prepare(self, name: str, quota: Quota) -> None:
+        """Fill the directory, or mend it. A sound ledger is kept: processes may be using it."""
+        for directory in (self.config, self.shared):
+            directory.mkdir(parents=True, exist_ok=True)
+            directory.chmod(0o755)
+        self._write(self.directory / "name", name.encode(errors="replace"), 0o644)
+        try:
+            sound = len(self.usage()) == len(quota.cards)
+        except (OSError, FormatError):
+            sound = False
+        if not sound:
+            self._write(self.shared / "ledger", pages.empty_ledger(len(quota.cards)), 0o666)
+        for position, card in enumerate(quota.cards):
+            self._link_turn_page(position, card.uuid)
+        self.write_quota(quota)
+
+    def write_quota(self, quota: Quota) -> None:
+        """Running processes follow a new policy or share at their next launch after 250 ms."""
+        self._write(self.config / "quota", pages.encode_quota(quota), 0o644)
+
+    def quota(self) -> Quota:
+        return pages.decode_quota((self.config / "quota").read_bytes())
+
+    def name(self) -> str:
+        return (self.directory / "name").read_text(errors="replace")
+
+    def usage(self) -> list[CardUsage]:
+        """Raises OSError or FormatError if the tenant has spoiled its ledger."""
+        # The tenant may have put a link, a pipe or a device in the ledger's place.
+        place = os.open(self.shared / "ledger", os.O_PATH | os.O_NOFOLLOW)
+        try:
+            if not stat.S_ISREG(os.fstat(place).st_mode):
+                raise FormatError("the ledger is not a regular file")
+            descriptor = os.open(f"/proc/self/fd/{place}", os.O_RDONLY | os.O_NONBLOCK)
+        finally:
+            os.close(place)
+        try:
+            return pages.read_ledger(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _link_turn_page(self, position: int, card_uuid: str) -> None:
+        page = self.directory.parent / TURNS / pages.uuid_text(pages.uuid_bytes(card_uuid))
+        page.parent.mkdir(exist_ok=True)
+        page.touch()
+        with contextlib.suppress(PermissionError):  # another user made it, and opened it to all
+            page.chmod(0o666)
+        with self._draft(self.shared / f"turn{position}") as draft:
+            draft.hardlink_to(page)
+
+    def _write(self, path: Path, data: bytes, mode: int) -> None:
+        with self._draft(path) as draft:
+            draft.write_bytes(data)
+            draft.chmod(mode)
+
+    @contextlib.contextmanager
+    def _draft(self, path: Path) -> Iterator[Path]:
+        """A name out of the tenant's reach, which then replaces `path` in one step."""
+        with tempfile.TemporaryDirectory(dir=self.directory, prefix=".draft") as drafts:
+            draft = Path(drafts) / path.name
+            yield draft
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            draft.replace(path)
+
+
+def tenants_in(state_directory: Path) -> list[Tenant]:
+    """The tenants that have been given a quota."""
+    return [Tenant(q.parent.parent) for q in sorted(state_directory.glob("*/config/quota"))]
