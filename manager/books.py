@@ -1,0 +1,148 @@
+"""The node's books: which pod holds what. Anyone can annotate a pod, so these decide."""
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from urllib.parse import quote
+
+import msgspec
+from msgspec.structs import replace
+
+from manager.grants import Grant, Lease, Share, decode_grant
+from manager.pods import NodePod
+from manager.state import State
+from vcuda import dialects
+from vcuda.cards import Card
+from vcuda.dialects import tencent
+from vcuda.pages import ComputePolicy, FormatError
+from vcuda.placement import misfit, place
+from vcuda.requests import InvalidRequestError, Placement, PodRequest, Usage, booking, total_usage
+
+log = logging.getLogger(__name__)
+
+
+class Books:
+    """`grants` and `leases` are replaced, never changed, so that any thread can hold them."""
+
+    def __init__(self, state: State, policy: ComputePolicy) -> None:
+        self.grants: Mapping[str, Grant] = {}  # by pod UID
+        self.leases: Mapping[str, Lease] = {}  # by token
+        self._state = state
+        self._policy = policy
+        self._lock = threading.RLock()
+
+    def load(self) -> None:
+        for path in self._state.grants.glob("[!.]*"):
+            try:
+                self._enter(decode_grant(path.read_bytes()))
+            except (OSError, FormatError) as error:
+                log.warning("%s: %s; taking that pod's cards from its annotations", path, error)
+                self._state.discard(path)
+
+    def follow(self, pod: NodePod, cards: Sequence[Card]) -> str | None:
+        """Grants the cards recorded on the pod, or says why not. Raises InvalidRequestError."""
+        request, recorded = dialects.read_request(pod), tencent.recorded_placement(pod)
+        with self._lock:
+            if pod.kubelet_uid in self.grants:
+                return None
+            problem = misfit(request, recorded, cards, self._used(cards))
+            if problem is None:
+                self._grant(pod, request, recorded, cards)
+            return problem
+
+    def place(self, pod: NodePod, cards: Sequence[Card], neighbours: Iterable[NodePod]) -> Grant:
+        """Chooses cards here, sparing those recorded on pods that have yet to start.
+
+        Raises InvalidRequestError or NoRoomError.
+        """
+        request = dialects.read_request(pod)
+        with self._lock:
+            if pod.kubelet_uid not in self.grants:
+                used = self._used(cards)
+                for other in neighbours:
+                    if other.kubelet_uid not in (pod.kubelet_uid, *self.grants):
+                        used = total_usage([used, _promised(other, cards, used)])
+                self._grant(pod, request, place(request, cards, used), cards)
+            return self.grants[pod.kubelet_uid]
+
+    def adopt(self, pod: NodePod, cards: Sequence[Card], tokens: Mapping[str, str]) -> None:
+        """Counts a pod that started under books since lost, whether or not it fits."""
+        recorded = tencent.recorded_placement(pod)
+        sound = [replace(card, healthy=True) for card in cards]
+        with self._lock, suppress(InvalidRequestError):
+            request = dialects.read_amounts(pod)
+            if pod.kubelet_uid not in self.grants and not misfit(request, recorded, sound, {}):
+                self._grant(pod, request, recorded, cards)
+                for container, token in tokens.items():
+                    self.bind(pod.kubelet_uid, container, token)
+
+    def bind(self, uid: str, container: str, token: str) -> Lease | None:
+        """Ties a container to its directory. None if the books do not have that container."""
+        with self._lock:
+            if grant := self.grants.get(uid):
+                shares = tuple(
+                    replace(share, token=token) if share.container == container else share
+                    for share in grant.shares
+                )
+                self._store(replace(grant, shares=shares))
+            return self.leases.get(token)
+
+    def set_core_limit(self, uid: str, limit: int | None) -> None:
+        with self._lock:
+            if grant := self.grants.get(uid):
+                self._store(replace(grant, core_limit=limit))
+
+    def release(self, uid: str) -> None:
+        with self._lock:
+            self.grants = {key: grant for key, grant in self.grants.items() if key != uid}
+            self.leases = {key: lease for key, lease in self.leases.items() if lease.uid != uid}
+            (self._state.grants / quote(uid, safe="")).unlink(missing_ok=True)
+
+    def _used(self, cards: Sequence[Card]) -> dict[int, Usage]:
+        grants = self.grants.values()
+        return total_usage(booking(g.request, g.placement(cards), cards) for g in grants)
+
+    def _grant(
+        self, pod: NodePod, request: PodRequest, placement: Placement, cards: Sequence[Card]
+    ) -> None:
+        uuids = {card.minor: card.uuid for card in cards}
+        shares = tuple(
+            Share(c.name, c.role, c.core, c.memory, tuple(uuids[m] for m in placement[c.name]))
+            for c in request.containers
+        )
+        grant = Grant(pod.kubelet_uid, pod.metadata.namespace, pod.metadata.name, shares)
+        with suppress(InvalidRequestError):
+            grant = replace(grant, core_limit=tencent.core_limit(pod))
+        self._enter(grant)  # stored by `bind`, before any container can start on it
+        log.debug("granted %s cards %s", pod.full_name, dict(placement))
+
+    def _store(self, grant: Grant) -> None:
+        # Not synced: a grant that a power cut damages is rebuilt from the pod's annotations.
+        self._state.create()
+        path = self._state.grants / quote(grant.uid, safe="")
+        self._state.write(path, msgspec.json.encode(grant), 0o600)
+        self._enter(grant)
+
+    def _enter(self, grant: Grant) -> None:
+        leases = {token: lease for token, lease in self.leases.items() if lease.uid != grant.uid}
+        for share in grant.shares:
+            if share.token:
+                leases[share.token] = Lease(
+                    grant.uid,
+                    grant.namespace,
+                    grant.pod,
+                    share.container,
+                    self._state.tenant(share.token),
+                    share.quota(grant.core_limit, self._policy),
+                )
+        self.grants, self.leases = {**self.grants, grant.uid: grant}, leases
+
+
+def _promised(pod: NodePod, cards: Sequence[Card], used: Mapping[int, Usage]) -> dict[int, Usage]:
+    """What the pod will be granted when it starts, if its record can be followed."""
+    try:
+        request, recorded = dialects.read_request(pod), tencent.recorded_placement(pod)
+    except InvalidRequestError:
+        return {}
+    return {} if misfit(request, recorded, cards, used) else booking(request, recorded, cards)

@@ -1,0 +1,55 @@
+"""How much of each resource the node has, and how much of it is usable now."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from manager.grants import Grant
+from manager.kubelet.checkpoint import Holding
+from manager.kubelet.offers import Offer, make_offer
+from vcuda.cards import Card
+from vcuda.dialects import tencent
+from vcuda.requests import WHOLE_CARD
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    socket: str
+    units: Callable[[Sequence[Card]], int]
+
+
+CORE = Resource(tencent.CORE, "vcore.sock", lambda cards: WHOLE_CARD * len(cards))
+MEMORY = Resource(
+    tencent.MEMORY,
+    "vmemory.sock",
+    lambda cards: sum(card.size for card in cards) // tencent.MEMORY_UNIT,
+)
+
+
+def offer_of(
+    resource: Resource,
+    cards: Sequence[Card],
+    holdings: Iterable[Holding],
+    grants: Mapping[str, Grant],
+    live: Container[str] | None,
+) -> Offer:
+    """All of the healthy cards, and as much of the others as pods still hold.
+
+    Kubernetes subtracts those pods from the node's total, so withdrawing their part as well
+    would take it from the healthy cards.
+    """
+    healthy = [card for card in cards if card.healthy]
+    sound = {card.uuid for card in healthy}
+    held: set[str] = set()
+    stranded: set[str] = set()
+    for holding in holdings:
+        if holding.resource != resource.name or (live is not None and holding.pod_uid not in live):
+            continue
+        held |= holding.ids
+        grant = grants.get(holding.pod_uid)
+        for share in grant.shares if grant else ():
+            if share.container == holding.container and (bad := set(share.cards) - sound):
+                stranded.update(
+                    sorted(holding.ids)[: len(holding.ids) * len(bad) // len(share.cards)]
+                )
+    return make_offer(resource.units(cards), resource.units(healthy) + len(stranded), held)

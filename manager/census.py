@@ -1,0 +1,116 @@
+"""Who uses the cards, by the driver's own account rather than by what tenants say."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from manager import processes
+from manager.driver.nvml import Nvml
+from manager.grants import Lease
+from manager.pods import NodePod, Pods
+from manager.processes import Origin
+from vcuda.cards import Card
+
+
+@dataclass
+class Use:
+    """One container's use of one card. None is unknown."""
+
+    memory: int | None
+    percent: float | None
+    pids: list[int] = field(default_factory=list)
+    unlimited: list[int] = field(default_factory=list)  # those without the library
+    cgroups: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Stranger:
+    """A process on a card from a container that was granted none, or from the host."""
+
+    pid: int
+    pod: NodePod | None
+
+
+@dataclass
+class Census:
+    uses: dict[tuple[str, str], Use] = field(default_factory=dict)  # by token and card UUID
+    strangers: dict[str, list[Stranger]] = field(default_factory=dict)  # by card UUID
+
+
+class CensusTaker:
+    def __init__(self, nvml: Nvml, pods: Pods) -> None:
+        self._nvml = nvml
+        self._pods = pods
+        self._origins: dict[int, Origin | None] = {}
+        self._limited: set[int] = set()
+
+    def take(
+        self, cards: Sequence[Card], leases: Mapping[str, Lease], speakers: Mapping[str, Set[int]]
+    ) -> Census:
+        """`speakers` has the PIDs on each container's socket. A silent card is left out."""
+        readings = {c.uuid: self._nvml.process_memory(c.uuid, graphics=True) for c in cards}
+        pids = {pid for reading in readings.values() for pid in reading or ()}
+        tokens = {pid: token for token, own in speakers.items() for pid in own if token in leases}
+        self._remember(pids, tokens.keys())
+        census = Census()
+        if 0 in tokens:
+            return census  # we are not in the host's PID namespace, so NVML's PIDs mean nothing
+        for uuid, reading in readings.items():
+            if reading is not None:
+                self._count_card(census, uuid, reading, leases, tokens)
+        return census
+
+    def _remember(self, pids: Set[int], speaking: Set[int]) -> None:
+        known = self._origins
+        self._origins = {p: known[p] if p in known else processes.origin_of(p) for p in pids}
+        self._limited = {
+            pid
+            for pid in pids
+            if pid in self._limited or pid in speaking or processes.has_ledger_mapped(pid)
+        }
+
+    def _count_card(
+        self,
+        census: Census,
+        uuid: str,
+        reading: Mapping[int, int | None],
+        leases: Mapping[str, Lease],
+        tokens: Mapping[int, str],
+    ) -> None:
+        percents = self._nvml.process_percent(uuid) if reading else {}
+        idle = None if percents is None else 0.0
+        for token, lease in leases.items():
+            if any(card.uuid == uuid for card in lease.quota.cards):
+                census.uses[token, uuid] = Use(0, idle)
+        census.strangers[uuid] = []
+        for pid, memory in reading.items():
+            owner = tokens.get(pid) or self._owner(pid, leases.values())
+            if isinstance(owner, Stranger):
+                census.strangers[uuid].append(owner)
+            elif owner:
+                use = census.uses.setdefault((owner, uuid), Use(0, idle))
+                use.memory = (
+                    None if None in (memory, use.memory) else (use.memory or 0) + (memory or 0)
+                )
+                if percents and use.percent is not None:
+                    use.percent += percents.get(pid, 0)
+                use.pids.append(pid)
+                if pid not in self._limited:
+                    use.unlimited.append(pid)
+                if (
+                    (origin := self._origins[pid])
+                    and origin.cgroup
+                    and origin.pod_uid == leases[owner].uid
+                ):
+                    use.cgroups.add(origin.cgroup)
+
+    def _owner(self, pid: int, leases: Iterable[Lease]) -> str | Stranger | None:
+        """A token, a stranger, or None while the pod's status has yet to name the container."""
+        origin = self._origins[pid]
+        if origin is None:
+            return Stranger(pid, None)
+        pod = self._pods.get(origin.pod_uid)
+        tokens = {lease.container: lease.token for lease in leases if lease.uid == origin.pod_uid}
+        for status in pod.statuses if pod else ():
+            if status.runtime_id.endswith(origin.container_id):
+                return tokens.get(status.name) or Stranger(pid, pod)
+        return None if tokens else Stranger(pid, pod)

@@ -1,0 +1,1 @@
+"""The host's NVIDIA driver: its files, its device nodes and NVML."""

@@ -1,0 +1,70 @@
+"""Kubernetes events, sent in the background and limited in rate."""
+
+import logging
+import threading
+import time
+from collections import deque
+
+from manager.grants import Lease
+from vcuda.kube import ApiError, Client, Metadata, Node, Pod
+from vcuda.messages import Message
+from vcuda.sizes import format_size
+
+SOURCE = "gpu-manager"
+REPEAT_SECONDS = 60
+MAX_WAITING = 256  # beyond it, the oldest are dropped
+
+log = logging.getLogger(__name__)
+
+
+def refusal_text(lease: Lease, refusal: Message) -> str:
+    """The cap is ours to state; the other two figures are the container's word."""
+    cap = lease.quota.cards[refusal.card].memory or refusal.allowed
+    return (
+        f"container {lease.container} asked for {format_size(refusal.asked)} with "
+        f"{format_size(refusal.used)} of {format_size(cap)} in use"
+    )
+
+
+class Events:
+    def __init__(self, client: Client, node: str) -> None:
+        # As the kubelet does, so that `kubectl describe node` finds them.
+        self.node = Node(metadata=Metadata(name=node, uid=node))
+        self._client = client
+        self._lock = threading.Lock()
+        self._quiet_until: dict[tuple[str, str, str], float] = {}
+        self._waiting: deque[tuple[Pod | Node, str, str, bool]] = deque(maxlen=MAX_WAITING)
+
+    def record(
+        self,
+        about: Pod | Node,
+        reason: str,
+        message: str,
+        *,
+        topic: str = "",
+        every: float = REPEAT_SECONDS,
+        warning: bool = True,
+    ) -> None:
+        """Never blocks. One object, reason and topic get one event in `every` seconds."""
+        key, now = (about.metadata.uid, reason, topic), time.monotonic()
+        with self._lock:
+            if self._quiet_until.get(key, now) > now:
+                return
+            self._quiet_until[key] = now + every
+        name = about.full_name if isinstance(about, Pod) else about.metadata.name
+        log.log(logging.WARNING if warning else logging.INFO, "%s: %s: %s", name, reason, message)
+        self._waiting.append((about, reason, message, warning))
+
+    def send(self) -> None:
+        """Sends what waits. Raises ApiError, and keeps the event if the server may yet take it."""
+        now = time.monotonic()
+        with self._lock:
+            self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > now}
+        for _ in range(len(self._waiting)):
+            about, reason, message, warning = event = self._waiting.popleft()
+            try:
+                self._client.record_event(about, reason, message, source=SOURCE, warning=warning)
+            except ApiError as error:
+                if error.status == 0 or error.status >= 500:
+                    self._waiting.appendleft(event)
+                raise

@@ -1,0 +1,1 @@
+"""The kubelet's side: its device plugin protocol and its checkpoint."""

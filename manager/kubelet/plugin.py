@@ -1,0 +1,157 @@
+"""One device plugin: its gRPC server, and keeping it registered."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from manager.kubelet import wire
+from manager.kubelet.offers import Offer
+from vcuda.errors import UserError
+
+KUBELET_SOCKET = "kubelet.sock"
+# A restarted kubelet kills pods whose plugin is not back within about 0.3 s.
+POLL_SECONDS = 0.1
+REGISTER_SECONDS = 5
+MAX_CALLS = 32  # at once; more wait their turn
+LONGEST_DIRECTORY = 85  # bytes; a socket's whole path may have 107
+
+log = logging.getLogger(__name__)
+
+
+def check_directory(directory: Path) -> None:
+    if len(bytes(directory)) > LONGEST_DIRECTORY:
+        raise UserError(f"{directory} is too long to hold sockets; shorten --device-plugin-path")
+
+
+class Plugin:
+    """`allocate` answers for one container. `prestart` gets its IDs, and may raise UserError."""
+
+    def __init__(
+        self,
+        resource: str,
+        socket: Path,
+        allocate: Callable[[], wire.Message],
+        prestart: Callable[[Sequence[str]], None],
+    ) -> None:
+        self.resource = resource
+        self._socket = socket
+        self._kubelet = socket.with_name(KUBELET_SOCKET)
+        self._allocate = allocate
+        self._prestart = prestart
+        self._workers = ThreadPoolExecutor(MAX_CALLS, thread_name_prefix=socket.stem)
+        self._server: grpc.Server | None = None
+        self._registered_with: tuple[int, int] | None = None
+        self._offer: Offer | None = None
+        self._changed = threading.Condition()
+
+    @property
+    def registered(self) -> bool:
+        return self._registered_with is not None
+
+    def offer(self, offer: Offer) -> None:
+        with self._changed:
+            if offer != self._offer:
+                self._offer = offer
+                self._changed.notify_all()
+
+    def stay_registered(self) -> None:
+        """Call every POLL_SECONDS. Raises UserError while there is no kubelet."""
+        if self._offer is None:
+            return
+        try:
+            status = self._kubelet.stat()
+        except OSError as error:
+            self._registered_with = None
+            raise UserError(
+                f"cannot find {self._kubelet} ({error.strerror}); waiting for the kubelet: "
+                "start it, or set --device-plugin-path"
+            ) from None
+        kubelet = (status.st_ino, status.st_ctime_ns)
+        if kubelet == self._registered_with and self._socket.exists():
+            return
+        self._registered_with = None
+        if self._server is None or not self._socket.exists():
+            self._serve()
+        self._register()
+        self._registered_with = kubelet
+        log.info("registered %s with the kubelet", self.resource)
+
+    def stop(self) -> None:
+        if self._server:
+            self._server.stop(grace=None).wait()
+
+    def _serve(self) -> None:
+        self.stop()  # first, because a server deletes its socket's path as it stops
+        options = wire.Options(pre_start_required=True)
+        handlers = {
+            "GetDevicePluginOptions": _method(lambda *_: options, wire.Empty),
+            "ListAndWatch": _method(self._list_and_watch, wire.Empty, streams=True),
+            "Allocate": _method(self._on_allocate, wire.AllocateRequest),
+            "PreStartContainer": _method(self._on_prestart, wire.DeviceIds),
+        }
+        service = grpc.method_handlers_generic_handler(wire.PLUGIN_SERVICE, handlers)
+        server = grpc.server(self._workers, [service])
+        try:
+            server.add_insecure_port(f"unix:{self._socket}")
+        except RuntimeError:
+            raise UserError(
+                f"cannot listen on {self._socket}; run as root, with that directory writable"
+            ) from None
+        server.start()
+        self._server = server
+
+    def _register(self) -> None:
+        request = wire.RegisterRequest(
+            version=wire.VERSION,
+            endpoint=self._socket.name,
+            resource_name=self.resource,
+            options={"pre_start_required": True},  # old kubelets read it only here
+        )
+        # A shared connection pool would carry its back-off over from the kubelet that died.
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(f"unix:{self._kubelet}", options) as channel:
+            try:
+                channel.unary_unary(wire.REGISTER)(request.SerializeToString(), REGISTER_SECONDS)
+            except grpc.RpcError as error:
+                raise UserError(
+                    f"the kubelet at {self._kubelet} did not register {self.resource} "
+                    f"({error.details()}); retrying: check that it runs"
+                ) from None
+
+    def _list_and_watch(self, _: wire.Message, call: grpc.ServicerContext) -> Iterator[Any]:
+        def wake() -> None:
+            with self._changed:
+                self._changed.notify_all()
+
+        call.add_callback(wake)
+        sent = None
+        while True:
+            with self._changed:
+                while self._offer is sent and call.is_active():
+                    self._changed.wait()
+                sent = self._offer
+            if sent is None or not call.is_active():
+                return
+            yield sent.message()
+
+    def _on_allocate(self, request: wire.Message, _: grpc.ServicerContext) -> wire.Message:
+        # An error here would fail the pod for good, so every check waits for PreStartContainer.
+        return wire.AllocateResponse(containers=[self._allocate() for _ in request.containers])
+
+    def _on_prestart(self, request: wire.Message, call: grpc.ServicerContext) -> wire.Message:
+        try:
+            self._prestart(request.ids)
+        except UserError as error:
+            log.warning("a container must wait: %s", error)
+            call.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return wire.Empty()
+
+
+def _method(handler: Callable[..., Any], request: Any, *, streams: bool = False) -> Any:
+    make = grpc.unary_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+    return make(handler, request.FromString, lambda reply: reply.SerializeToString())

@@ -1,0 +1,137 @@
+"""gpu-manager: waits for the driver, runs the node, and starts afresh when the driver changes."""
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, generate_latest
+
+import native
+from manager import labels, publishing
+from manager.driver.files import DriverFiles, find_driver, loaded_version
+from manager.driver.source import DriverSource, simulated_source
+from manager.events import Events
+from manager.kubelet.plugin import check_directory
+from manager.loops import Loop
+from manager.node import ManagedNode
+from manager.settings import Settings, parse_settings
+from manager.state import State
+from manager.web import Reply, WebServer, verdict
+from vcuda.errors import UserError, exit_on_user_error
+from vcuda.flags import start_logging
+from vcuda.kube import ApiError, connect
+
+DRIVER_CHECK_SAMPLES = 15  # sample periods between looks for a new driver
+EVENT_SECONDS = 0.5
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+log = logging.getLogger("manager")
+
+
+class Daemon:
+    """Raises UserError for what waiting cannot mend."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.finished = threading.Event()
+        self.driver_changed = False
+        self._settings = settings
+        self._state = State(settings.state_directory)
+        self._state.check()
+        check_directory(settings.plugin_directory)
+        if not native.INTERPOSER.is_file():
+            raise UserError(f"{native.INTERPOSER} is missing; install the package again")
+        self._client = connect(settings.kubeconfig)
+        self._events = Events(self._client, settings.node)
+        self._source = DriverSource(settings.driver_root)
+        if settings.simulate:
+            self._source = simulated_source(self._state.simulated, settings.simulate)
+        self._files: DriverFiles | None = None  # the first that were loaded
+        self._last_seen = ""
+        self._node: ManagedNode | None = None
+        self._registry = CollectorRegistry()
+        period = DRIVER_CHECK_SAMPLES * settings.sample_period
+        self._driver_loop = Loop("driver", self._follow_driver, period)
+        self._loops = [self._driver_loop, Loop("events", self._events.send, EVENT_SECONDS)]
+
+    def run(self) -> None:
+        if not self._state.try_lock():
+            log.warning(
+                "another gpu-manager uses %s; waiting for it to stop", self._state.directory
+            )
+            while not self._state.try_lock():
+                if self.finished.wait(0.1):
+                    return
+        routes = {"/metrics": self._metrics, "/healthz": self._liveness, "/readyz": self._readiness}
+        web = WebServer(self._settings.query_addr, self._settings.query_port, routes)
+        web.start()
+        log.info("metrics and probes are on port %d", web.server_address[1])
+        for loop in self._loops:
+            loop.start()
+        self.finished.wait()
+        for loop in self._loops:
+            loop.stop()
+        if self._node:
+            self._node.stop()
+
+    def _follow_driver(self) -> None:
+        try:
+            files = find_driver(self._source.root)
+        except UserError as error:
+            if self._node is None:
+                self._tell_of_missing_driver(error)
+            raise
+        is_steady, self._last_seen = files.fingerprint == self._last_seen, files.fingerprint
+        self._files = self._files or files
+        if files.fingerprint != self._files.fingerprint:
+            # Until a reboot loads the new module, only our copy of the old libraries works.
+            if is_steady and loaded_version() in (None, files.version):
+                self.driver_changed = True
+                self.finished.set()
+        elif self._node is None:
+            node = ManagedNode(
+                self._settings, self._state, self._client, self._events, self._source, files
+            )
+            node.start()
+            self._registry.register(node)
+            self._node = node
+            log.info("serving the driver under %s", files.root)
+
+    def _tell_of_missing_driver(self, error: UserError) -> None:
+        """An event, but only where node-feature-discovery has seen a card, and not at every try."""
+        if self._driver_loop.problem is None:
+            with contextlib.suppress(ApiError):
+                node = publishing.own_node(self._client, self._settings.node)
+                if labels.has_discovered_gpu(node.metadata.labels):
+                    self._events.record(self._events.node, "GpuDriverMissing", str(error))
+
+    def _metrics(self) -> Reply:
+        return Reply(generate_latest(self._registry), content_type=METRICS_TYPE)
+
+    def _liveness(self) -> Reply:
+        loops = self._loops + (self._node.loops if self._node else [])
+        return verdict([f"the {loop.name} loop is stuck" for loop in loops if loop.stuck])
+
+    def _readiness(self) -> Reply:
+        return verdict(
+            self._node.unready() if self._node else [self._driver_loop.problem or "starting"]
+        )
+
+
+@exit_on_user_error
+def main(arguments: Sequence[str] | None = None) -> None:
+    settings = parse_settings(arguments)
+    start_logging(settings.verbosity)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    daemon = Daemon(settings)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: daemon.finished.set())
+    daemon.run()
+    if daemon.driver_changed:
+        log.info("the driver has changed; starting afresh, since NVML cannot be loaded twice")
+        os.execv(sys.executable, sys.orig_argv)

@@ -1,0 +1,114 @@
+"""Prometheus metrics. A value that is not known is left out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from manager.census import Census
+from manager.driver.nvml import Nvml
+from manager.grants import Lease
+from manager.watchdog import Finding
+from vcuda.cards import Card
+from vcuda.pages import CardUsage, ComputePolicy, FormatError
+from vcuda.requests import WHOLE_CARD
+
+_CARD_LABELS = ("card", "uuid")
+_CONTAINER_LABELS = ("namespace", "pod", "container", *_CARD_LABELS)
+
+_CARD = {
+    "healthy": "1 if the card takes pods",
+    "memory_bytes": "Memory that pods may book",
+    "memory_used_bytes": "Memory in use, by NVML",
+    "busy_ratio": "Recent part of the card's time in use, by NVML",
+    "processes_without_quota": "Processes on the card from the host, or from pods with no quota",
+}
+_CONTAINER = {
+    "memory_quota_bytes": "The memory cap, or the card's size for a whole card",
+    "memory_used_bytes": "Memory in use, by NVML",
+    "share_quota_ratio": "The part of the card's time that is the container's",
+    "share_limit_ratio": "The most that it may take",
+    "share_used_ratio": "The part that it took recently, by NVML",
+    "busy_seconds_total": "Card time charged, by the container's own count",
+    "throttled_seconds_total": "Time that launches were held back, by the container's own count",
+    "refusals_total": "Allocations refused, by the container's own count",
+}
+
+
+class _Families:
+    def __init__(self, prefix: str, helps: Mapping[str, str], labels: Sequence[str]) -> None:
+        self.by_name = {
+            name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+                f"vcuda_{prefix}_{name}", text, labels=labels
+            )
+            for name, text in helps.items()
+        }
+
+    def add(self, labels: Sequence[str], **values: float | None) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self.by_name[name].add_metric(labels, value)
+
+
+def card_metrics(cards: Sequence[Card], nvml: Nvml, census: Census) -> Iterator[Metric]:
+    families = _Families("card", _CARD, (*_CARD_LABELS, "model"))
+    for card in cards:
+        memory, strangers = nvml.memory(card.uuid), census.strangers.get(card.uuid)
+        families.add(
+            (str(card.minor), card.uuid, card.model),
+            healthy=card.healthy,
+            memory_bytes=card.size,
+            memory_used_bytes=memory.used if memory else None,
+            busy_ratio=_ratio(nvml.busy_percent(card.uuid)),
+            processes_without_quota=None if strangers is None else len(strangers),
+        )
+    yield from families.by_name.values()
+
+
+def container_metrics(
+    cards: Sequence[Card], leases: Mapping[str, Lease], census: Census, found: Mapping[Finding, int]
+) -> Iterator[Metric]:
+    by_uuid = {card.uuid: card for card in cards}
+
+    def labels(lease: Lease, uuid: str) -> tuple[str, ...]:
+        minor = str(by_uuid[uuid].minor) if uuid in by_uuid else ""
+        return lease.namespace, lease.pod, lease.container, minor, uuid
+
+    families = _Families("container", _CONTAINER, _CONTAINER_LABELS)
+    for token, lease in leases.items():
+        for quota, own in zip(lease.quota.cards, _own_account(lease), strict=True):
+            card, use = by_uuid.get(quota.uuid), census.uses.get((token, quota.uuid))
+            is_sliced = quota.core < WHOLE_CARD and lease.quota.policy is not ComputePolicy.OFF
+            families.add(
+                labels(lease, quota.uuid),
+                memory_quota_bytes=quota.memory or (card.size if card else None),
+                memory_used_bytes=use.memory if use else None,
+                share_quota_ratio=_ratio(quota.core),
+                share_limit_ratio=_ratio(quota.core_limit or quota.core),
+                share_used_ratio=_ratio(use.percent if use else None),
+                busy_seconds_total=own.busy_ns / 1e9 if own and is_sliced else None,
+                throttled_seconds_total=own.throttled_ns / 1e9 if own else None,
+                refusals_total=own.refusals if own else None,
+            )
+    yield from families.by_name.values()
+
+    violations = CounterMetricFamily(
+        "vcuda_container_violations_total",
+        "Times that the watchdog found the container beyond its quota",
+        labels=(*_CONTAINER_LABELS, "kind"),
+    )
+    for (token, uuid, kind), count in found.items():
+        if token in leases:
+            violations.add_metric((*labels(leases[token], uuid), kind), count)
+    yield violations
+
+
+def _own_account(lease: Lease) -> Sequence[CardUsage | None]:
+    try:
+        usage = lease.tenant.usage()
+    except (OSError, FormatError):
+        usage = []
+    return usage if len(usage) == len(lease.quota.cards) else [None] * len(lease.quota.cards)
+
+
+def _ratio(percent: float | None) -> float | None:
+    return None if percent is None else percent / 100

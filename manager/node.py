@@ -1,0 +1,229 @@
+"""The manager's parts once there is a driver, and the loops that drive them."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client.core import Metric
+
+from manager import capacity, metrics, publishing
+from manager.books import Books
+from manager.census import Census, CensusTaker
+from manager.driver.devices import Devices
+from manager.driver.files import DriverFiles
+from manager.driver.nvml import Nvml
+from manager.driver.source import DriverSource
+from manager.driver.volume import DriverVolume
+from manager.events import Events, refusal_text
+from manager.grants import Lease
+from manager.inventory import Inventory
+from manager.kubelet import plugin, wire
+from manager.kubelet.checkpoint import Checkpoint, Holding
+from manager.loops import Loop
+from manager.pods import NodePod, Pods
+from manager.prestart import PreStart
+from manager.reports import ROUND_SECONDS, Reports
+from manager.settings import Settings
+from manager.state import State
+from manager.upkeep import Upkeep
+from manager.watchdog import DriverLimits, Watchdog
+from manager.wiring import Wiring
+from vcuda.errors import UserError
+from vcuda.kube import ApiError, Client
+from vcuda.messages import Message
+
+UPKEEP_SECONDS = 5  # besides being woken by each change
+REPUBLISH_SECONDS = 30
+STALE_SAMPLES = 10  # a census this old is no longer shown
+
+
+class ManagedNode:
+    """Raises UserError while NVML does not start."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        client: Client,
+        events: Events,
+        source: DriverSource,
+        files: DriverFiles,
+    ) -> None:
+        self._settings = settings
+        self._client = client
+        self._events = events
+        self._nvml = Nvml(files.nvml)
+        volume = DriverVolume(state, files)
+        volume.fill()
+        devices = Devices(files.root, settings.extra_devices, source.host_devices)
+        wiring = Wiring(state, source, volume, devices)
+
+        self._checkpoint = Checkpoint(settings.plugin_directory)
+        self._pods = Pods(client, settings.node, self._on_pods_changed)
+        self._books = Books(state, settings.compute_policy)
+        self._books.load()
+        self._inventory = Inventory(
+            self._nvml,
+            self._announce,
+            recovery_seconds=settings.recovery_period,
+            count_reserved=settings.count_reserved_memory,
+        )
+        self._upkeep = Upkeep(
+            state, self._checkpoint, self._pods, self._books, self._inventory, events
+        )
+        self._reports = Reports(self._nvml.process_memory, self._on_refusal)
+        self._census_taker = CensusTaker(self._nvml, self._pods)
+        self._census = Census(), 0.0
+        self._driver_limits = DriverLimits(self._nvml.limit_memory)
+        self._watchdog = Watchdog(
+            self._pods, events, self._evict if settings.evict_violators else None
+        )
+
+        prestart = PreStart(
+            state=state,
+            checkpoint=self._checkpoint,
+            pods=self._pods,
+            books=self._books,
+            inventory=self._inventory,
+            wiring=wiring,
+            events=events,
+            settle=self._upkeep.settle,
+            on_wired=self._on_wired,
+            allow_slices=settings.share_mode,
+        )
+        self._plugins = {
+            resource: plugin.Plugin(
+                resource.name, settings.plugin_directory / resource.socket, allocate, on_prestart
+            )
+            for resource, allocate, on_prestart in (
+                (capacity.CORE, wiring.promise, prestart.core),
+                (capacity.MEMORY, wire.Allocation, prestart.memory),
+            )
+        }
+
+        period = settings.sample_period
+        self._cards_loop = Loop("cards", self._look_at_cards, period)
+        self._upkeep_loop = Loop("upkeep", self._keep_up, UPKEEP_SECONDS, rest=0.1)
+        self._kubelet_loop = Loop("kubelet", self._stay_registered, plugin.POLL_SECONDS)
+        self._node_loop = Loop("node", self._publish_cards, REPUBLISH_SECONDS)
+        self._pods_loop = Loop("pods", self._publish_grants, UPKEEP_SECONDS, rest=0.1)
+        self.loops = [
+            self._cards_loop,
+            self._upkeep_loop,
+            self._kubelet_loop,
+            self._node_loop,
+            self._pods_loop,
+            Loop("reports", self._reports.step, 0, rest=ROUND_SECONDS),
+            Loop("watchdog", self._take_census, period),
+            Loop("cleaning", self._upkeep.clean, UPKEEP_SECONDS * period),
+        ]
+
+    def start(self) -> None:
+        self._cards_loop.run_once()  # the other loops must not mistake "not yet" for "no cards"
+        self._pods.watcher.start()
+        for loop in self.loops:
+            loop.start()
+
+    def stop(self) -> None:
+        for loop in self.loops:
+            loop.stop()
+        self._pods.watcher.stop()
+        self._kubelet_loop.join(plugin.REGISTER_SECONDS)
+        for one in self._plugins.values():
+            one.stop()
+
+    def unready(self) -> list[str]:
+        """Why a new GPU pod could not start now."""
+        loops = (self._cards_loop, self._kubelet_loop, self._node_loop)
+        problems = [loop.problem for loop in loops if loop.problem]
+        problems += [
+            f"{p.resource} is not registered" for p in self._plugins.values() if not p.registered
+        ]
+        if self._pods.live is None:
+            problems.append("this node's pods have not been listed yet")
+        return problems
+
+    def collect(self) -> Iterator[Metric]:
+        census, taken_at = self._census
+        if time.monotonic() - taken_at > STALE_SAMPLES * max(1, self._settings.sample_period):
+            census = Census()
+        cards, leases = self._inventory.cards, self._books.leases
+        yield from metrics.card_metrics(cards, self._nvml, census)
+        yield from metrics.container_metrics(cards, leases, census, self._watchdog.violations)
+
+    # Steps
+
+    def _look_at_cards(self) -> None:
+        before = self._inventory.cards
+        try:
+            self._inventory.refresh()
+        finally:
+            if self._inventory.cards != before:
+                self._node_loop.wake()
+                self._upkeep_loop.wake()
+
+    def _keep_up(self) -> None:
+        try:
+            self._upkeep.resize()
+            self._upkeep.write_quotas()
+            self._upkeep.settle()
+            self._reports.follow(lambda: self._books.leases)
+        finally:
+            self._offer()
+
+    def _offer(self) -> None:
+        holdings: list[Holding] = []
+        try:
+            holdings = self._checkpoint.holdings()
+        finally:  # even a damaged checkpoint must not keep us from registering
+            for resource, one in self._plugins.items():
+                grants, live = self._books.grants, self._pods.live
+                one.offer(
+                    capacity.offer_of(resource, self._inventory.cards, holdings, grants, live)
+                )
+            if not all(one.registered for one in self._plugins.values()):
+                self._kubelet_loop.wake()
+
+    def _stay_registered(self) -> None:
+        for one in self._plugins.values():
+            one.stay_registered()
+
+    def _publish_cards(self) -> None:
+        node, labels = self._settings.node, self._settings.node_labels
+        cards, driver = self._inventory.cards, self._nvml.driver_version
+        publishing.publish_cards(self._client, node, cards, driver, labels)
+
+    def _publish_grants(self) -> None:
+        publishing.publish_grants(
+            self._client, self._pods, self._books.grants, self._inventory.cards
+        )
+
+    def _take_census(self) -> None:
+        leases = self._books.leases
+        census = self._census_taker.take(self._inventory.cards, leases, self._reports.speakers())
+        self._census = census, time.monotonic()
+        self._driver_limits.apply(census, leases)
+        self._watchdog.review(census, leases)
+
+    # What the parts report
+
+    def _on_pods_changed(self) -> None:
+        self._upkeep_loop.wake()
+        self._pods_loop.wake()
+
+    def _on_wired(self, lease: Lease) -> None:
+        self._reports.open(lease)
+        self._on_pods_changed()
+
+    def _on_refusal(self, lease: Lease, refusal: Message) -> None:
+        if pod := self._pods.get(lease.uid):
+            self._events.record(pod, "GpuMemoryRefused", refusal_text(lease, refusal))
+
+    def _announce(self, reason: str, message: str, warning: bool) -> None:
+        self._events.record(self._events.node, reason, message, topic=message, warning=warning)
+
+    def _evict(self, pod: NodePod) -> None:
+        try:
+            publishing.evict(self._client, pod)
+        except ApiError as error:
+            raise UserError(f"cannot evict {pod.full_name} yet: {error}") from None
+        self._events.record(pod, "GpuPodEvicted", "evicted for going beyond its GPU quota")

@@ -1,0 +1,77 @@
+"""What the manager writes to the API server: the node's cards, and each pod's."""
+
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+from typing import TypeVar
+
+from manager.grants import Grant
+from manager.labels import node_labels
+from manager.pods import NodePod, Pods
+from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
+from vcuda.dialects import tencent
+from vcuda.kube import ApiError, Client, Node
+from vcuda.kube.client import pod_path
+
+Value = TypeVar("Value", str, str | None)
+
+
+def own_node(client: Client, name: str) -> Node:
+    try:
+        return client.get_node(name)
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        raise ApiError(
+            f"the cluster has no node {name}; waiting for it: set --hostname-override to its name"
+        ) from None
+
+
+def publish_cards(
+    client: Client, name: str, cards: Sequence[Card], driver: str, asked: Mapping[str, str]
+) -> None:
+    present = own_node(client, name).metadata
+    annotations = _changes({CARDS_ANNOTATION: encode_cards(cards)}, present.annotations)
+    labels = _changes(node_labels(cards, driver, asked, present.labels), present.labels)
+    # Apart, so that a label that this account may not set does not hold back the cards.
+    if annotations:
+        client.patch_node(name, annotations=annotations)
+    if labels:
+        client.patch_node(name, labels=labels)
+
+
+def publish_grants(
+    client: Client, pods: Pods, grants: Mapping[str, Grant], cards: Sequence[Card]
+) -> None:
+    """Keeps each pod's annotations true, whoever edits them: the extender counts by them."""
+    failure = None
+    for uid, grant in grants.items():
+        pod, placement = pods.get(uid), grant.placement(cards)
+        if pod is None or any(len(placement[s.container]) < len(s.cards) for s in grant.shares):
+            continue
+        wanted = tencent.node_annotations(pod, placement)
+        try:
+            if changes := _changes(wanted, pod.metadata.annotations):
+                client.annotate_pod(pod, changes)
+        except ApiError as error:
+            if error.status == 0:
+                raise
+            if error.status != HTTPStatus.NOT_FOUND:
+                failure = error  # one pod's refusal must not hold up the others
+    if failure:
+        raise failure
+
+
+def evict(client: Client, pod: NodePod) -> None:
+    """Through the Eviction API, so disruption budgets hold."""
+    about = pod.metadata
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": about.name, "namespace": about.namespace},
+        "deleteOptions": {"preconditions": {"uid": about.uid}},
+    }
+    client.open("POST", f"{pod_path(about.namespace, about.name)}/eviction", body=eviction)
+
+
+def _changes(wanted: Mapping[str, Value], present: Mapping[str, str]) -> dict[str, Value]:
+    return {key: value for key, value in wanted.items() if present.get(key) != value}

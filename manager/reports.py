@@ -1,0 +1,251 @@
+"""The report sockets: one for each container, so that none can speak for another.
+
+native/include/formats.h gives the protocol. Everything that arrives here is untrusted.
+"""
+
+import contextlib
+import logging
+import os
+import resource
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from manager.grants import Lease
+from manager.processes import origin_of
+from vcuda.messages import MESSAGE_SIZE, Kind, Message, decode_message, encode_message
+from vcuda.pages import FormatError
+
+MAX_CONNECTIONS = 1024  # of one container: as many as its ledger has processes
+ASSURED_CONNECTIONS = 8  # of one container, even when descriptors run short
+SPARE_DESCRIPTORS = 0.25  # the part of the limit that only those may use
+PACKETS_PER_SECOND = 2000  # of one container; beyond it, the rest wait in its own buffers
+PACKETS_PER_ROUND = 256
+CONNECTION_COST = 8  # in packets
+ROUND_SECONDS = 0.05  # reports within one round share one NVML reading
+RECHECK_SECONDS = 0.4
+
+_CREDENTIALS = struct.Struct("iII")
+
+log = logging.getLogger(__name__)
+
+ReadMemory = Callable[[str], Mapping[int, int | None] | None]
+
+
+@dataclass
+class _Figure:
+    """What one process has said, and been told, of one card."""
+
+    sequence: int = 0
+    told: int = 0
+    is_owed: bool = False
+
+
+@dataclass
+class _Connection:
+    socket: socket.socket
+    pid: int  # 0 if our PID namespace cannot see it
+    figures: list[_Figure] = field(default_factory=list)  # empty before HELLO
+
+
+class _Mailbox:
+    """One container's socket and connections, behind one descriptor that can be left unread."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.connections: dict[int, _Connection] = {}
+        self.allowance = PACKETS_PER_SECOND
+        self.listener = _listen(lease)
+        self.inode = lease.tenant.socket.stat().st_ino
+        self.poller = select.epoll()
+        self.poller.register(self.listener, select.EPOLLIN)
+
+    def is_reachable(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.lease.tenant.socket.stat().st_ino == self.inode
+        return False
+
+    def drop(self, connection: _Connection) -> None:
+        self.poller.unregister(connection.socket)
+        del self.connections[connection.socket.fileno()]
+        connection.socket.close()
+
+    def close(self) -> None:
+        for connection in list(self.connections.values()):
+            self.drop(connection)
+        self.listener.close()
+        self.poller.close()
+
+
+class Reports:
+    def __init__(
+        self, read_memory: ReadMemory, on_refusal: Callable[[Lease, Message], None]
+    ) -> None:
+        self._read_memory = read_memory
+        self._on_refusal = on_refusal
+        self._lock = threading.Lock()
+        self._poller = select.epoll()
+        self._mailboxes: dict[str, _Mailbox] = {}  # by token
+        self._by_descriptor: dict[int, _Mailbox] = {}
+        self._refilled_at = self._rechecked_at = time.monotonic()
+        self._own_origin = origin_of(os.getpid())  # the demo's tenants run beside us
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._descriptor_limit = int(limit * (1 - SPARE_DESCRIPTORS))
+
+    def open(self, lease: Lease) -> None:
+        """Listens in the container's directory, unless we do already."""
+        with self._lock:
+            if known := self._mailboxes.get(lease.token):
+                if known.is_reachable():
+                    return
+                self._close(known)
+            mailbox = _Mailbox(lease)
+            self._mailboxes[lease.token] = self._by_descriptor[mailbox.poller.fileno()] = mailbox
+            self._poller.register(mailbox.poller, select.EPOLLIN)
+
+    def follow(self, leases: Callable[[], Mapping[str, Lease]]) -> None:
+        """Listens for exactly these containers, where they still have a directory."""
+        with self._lock:
+            current = leases()  # under the lock, or a socket opened just now could be closed
+            for token in self._mailboxes.keys() - current.keys():
+                self._close(self._mailboxes[token])
+            missing = current.keys() - self._mailboxes.keys()
+        for token in missing:
+            with contextlib.suppress(FileNotFoundError):
+                self.open(current[token])
+
+    def speakers(self) -> dict[str, set[int]]:
+        """The PIDs that have said hello, by token."""
+        with self._lock:
+            return {
+                token: {c.pid for c in mailbox.connections.values() if c.figures}
+                for token, mailbox in self._mailboxes.items()
+            }
+
+    def step(self) -> None:
+        """One round: hear what has arrived, then answer it. Rest ROUND_SECONDS between rounds."""
+        wait = self._rechecked_at + RECHECK_SECONDS - time.monotonic()
+        ready = self._poller.poll(max(wait, 0))
+        now = time.monotonic()
+        with self._lock:
+            if now - self._refilled_at >= 1:
+                self._refill(now)
+            heard = [box for number, _ in ready if (box := self._by_descriptor.get(number))]
+            for mailbox in heard:
+                self._hear(mailbox)
+            is_recheck = now - self._rechecked_at >= RECHECK_SECONDS
+            if is_recheck:
+                self._rechecked_at = now
+            due = [
+                (mailbox.lease.quota.cards[position].uuid, position, connection, figure)
+                for mailbox in (self._mailboxes.values() if is_recheck else heard)
+                for connection in mailbox.connections.values()
+                for position, figure in enumerate(connection.figures)
+                if is_recheck or figure.is_owed
+            ]
+        # Outside the lock: a sick card can hold NVML up, and PreStart must not wait for it.
+        readings = {uuid: self._read_memory(uuid) for uuid in {uuid for uuid, *_ in due}}
+        with self._lock:
+            for uuid, position, connection, figure in due:
+                _tell(connection, position, figure, readings[uuid])
+
+    def _refill(self, now: float) -> None:
+        self._refilled_at = now
+        for mailbox in self._mailboxes.values():
+            if mailbox.allowance <= 0:
+                self._poller.modify(mailbox.poller, select.EPOLLIN)
+            mailbox.allowance = PACKETS_PER_SECOND
+
+    def _hear(self, mailbox: _Mailbox) -> None:
+        stop_at = max(0, mailbox.allowance - PACKETS_PER_ROUND)
+        while (room := mailbox.allowance - stop_at) > 0 and (ready := mailbox.poller.poll(0, room)):
+            for number, _ in ready:
+                mailbox.allowance -= 1
+                if connection := mailbox.connections.get(number):
+                    self._receive(mailbox, connection)
+                elif number == mailbox.listener.fileno():
+                    mailbox.allowance -= CONNECTION_COST
+                    self._accept(mailbox)
+        if mailbox.allowance <= 0:
+            self._poller.modify(mailbox.poller, 0)
+
+    def _accept(self, mailbox: _Mailbox) -> None:
+        try:
+            peer, _ = mailbox.listener.accept()
+        except OSError:
+            return
+        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid = _CREDENTIALS.unpack(credentials)[0]
+        origin = origin_of(pid)
+        # Descriptors are numbered from the lowest free one, so this one tells how many are open.
+        most = MAX_CONNECTIONS if peer.fileno() < self._descriptor_limit else ASSURED_CONNECTIONS
+        is_stranger = origin and origin != self._own_origin and origin.pod_uid != mailbox.lease.uid
+        if is_stranger or len(mailbox.connections) >= most:
+            log.debug("%s: turned away process %d", mailbox.lease.name, pid)
+            peer.close()
+            return
+        peer.setblocking(False)
+        peer.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14
+        )  # all that a slow reader holds
+        mailbox.connections[peer.fileno()] = _Connection(peer, pid)
+        mailbox.poller.register(peer, select.EPOLLIN)
+
+    def _receive(self, mailbox: _Mailbox, connection: _Connection) -> None:
+        try:
+            message = decode_message(connection.socket.recv(MESSAGE_SIZE + 1))
+        except BlockingIOError:
+            return
+        except (OSError, FormatError):  # an empty packet is the end of the connection
+            mailbox.drop(connection)
+            return
+        if message.kind == Kind.HELLO:
+            connection.figures = [_Figure() for _ in mailbox.lease.quota.cards]
+        elif message.kind not in (Kind.USAGE, Kind.REFUSAL):
+            pass
+        elif message.card >= len(connection.figures):
+            mailbox.drop(connection)
+        elif message.kind == Kind.USAGE:
+            figure = connection.figures[message.card]
+            figure.sequence, figure.is_owed = message.sequence, True
+        else:
+            self._on_refusal(mailbox.lease, message)
+
+    def _close(self, mailbox: _Mailbox) -> None:
+        self._poller.unregister(mailbox.poller)
+        del self._mailboxes[mailbox.lease.token], self._by_descriptor[mailbox.poller.fileno()]
+        mailbox.close()
+
+
+def _tell(
+    connection: _Connection, card: int, figure: _Figure, reading: Mapping[int, int | None] | None
+) -> None:
+    used = (reading.get(connection.pid) or 0) if reading and connection.pid else 0
+    if figure.is_owed or (reading is not None and used != figure.told):
+        # A full buffer is a slow reader: it gets the latest figure once it has made room.
+        with contextlib.suppress(OSError):
+            answer = Message(Kind.MEASURED, card, figure.sequence, used=used)
+            connection.socket.send(encode_message(answer))
+            figure.told, figure.is_owed = used, False
+
+
+def _listen(lease: Lease) -> socket.socket:
+    path = lease.tenant.socket
+    directory = os.open(path.parent, os.O_PATH)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        path.unlink(missing_ok=True)
+        listener.bind(f"/proc/self/fd/{directory}/{path.name}")  # the whole path may be too long
+        path.chmod(0o666)
+        listener.listen(MAX_CONNECTIONS)
+        listener.setblocking(False)
+    except OSError:
+        listener.close()
+        raise
+    finally:
+        os.close(directory)
+    return listener

@@ -1,0 +1,174 @@
+"""gpu-manager's command line."""
+
+import argparse
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import msgspec
+
+import vcuda
+from manager.labels import parse_labels
+from vcuda.errors import UserError
+from vcuda.flags import FlagParser
+from vcuda.pages import ComputePolicy
+from vcuda.tenants import NODE_STATE_DIRECTORY
+
+
+@dataclass(frozen=True)
+class Settings:
+    kubeconfig: str | None
+    node: str
+    node_labels: Mapping[str, str]
+    plugin_directory: Path
+    state_directory: Path
+    driver_root: Path | None
+    simulate: str | None
+    extra_devices: Sequence[Path]
+    share_mode: bool
+    compute_policy: ComputePolicy
+    count_reserved_memory: bool
+    evict_violators: bool
+    sample_period: float
+    recovery_period: float
+    query_addr: str
+    query_port: int
+    verbosity: int
+
+
+def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
+    """Raises UserError."""
+    parser = FlagParser("gpu-manager", "Shares this node's NVIDIA cards among its pods.")
+    flag = parser.add_argument
+    flag("--kubeconfig", metavar="FILE", help="default: the pod's account, or kubectl's file")
+    flag(
+        "--hostname-override",
+        dest="node",
+        metavar="NODE",
+        default=os.environ.get("NODE_NAME", ""),
+        help="this node's name (default: $NODE_NAME, or the host name)",
+    )
+    flag("--node-labels", type=parse_labels, default={}, metavar="K=V,...", help="more labels")
+    flag(
+        "--device-plugin-path",
+        dest="plugin_directory",
+        type=_absolute,
+        default="/var/lib/kubelet/device-plugins",
+        metavar="DIR",
+        help="the kubelet's plugin directory (default: %(default)s)",
+    )
+    flag(
+        "--virtual-manager-path",
+        dest="state_directory",
+        type=_absolute,
+        default=NODE_STATE_DIRECTORY,
+        metavar="DIR",
+        help="our state, under the same path as on the host (default: %(default)s)",
+    )
+    driver = parser.add_mutually_exclusive_group().add_argument
+    driver(
+        "--driver-root",
+        type=_absolute,
+        metavar="DIR",
+        help="where the driver is (default: the GPU Operator's root, GKE's, then /)",
+    )
+    driver("--simulate", metavar="CARDS", help="use simulated cards, such as 2x16GiB")
+    flag(
+        "--extra-config",
+        dest="extra_devices",
+        type=_extra_devices,
+        default=(),
+        metavar="FILE",
+        help='more devices for each container: {"default": {"devices": ["/dev/..."]}}',
+    )
+    parser.add_switch("--share-mode", default=True, help="false refuses slices (default: true)")
+    flag(
+        "--compute-policy",
+        type=_policy,
+        default=ComputePolicy.TURNS,
+        metavar="turns|cap|off",
+        help="how card time is limited, in running pods too (default: turns)",
+    )
+    parser.add_switch("--count-reserved-memory", help="offer the driver's own memory, as upstream")
+    parser.add_switch("--evict-violators", help="evict a pod that the watchdog finds over quota")
+    flag(
+        "--sample-period",
+        type=_between(0.01, 60),
+        default=1.0,
+        metavar="SECONDS",
+        help="between looks at the cards' health and use (default: 1)",
+    )
+    flag(
+        "--recovery-period",
+        type=_between(0, 1e9),
+        default=300.0,
+        metavar="SECONDS",
+        help="without a hardware Xid, before a card returns (default: 300)",
+    )
+    flag("--query-addr", default="localhost", metavar="ADDRESS", help="default: localhost")
+    flag("--query-port", type=_port, default=5678, metavar="PORT", help="default: 5678")
+    parser.add_logging_flags()
+    parser.add_version(vcuda.__version__)
+    parser.ignore(
+        "--addr",
+        "--allocation-check-period",
+        "--cgroup-driver",
+        "--checkpoint-path",
+        "--container-runtime-endpoint",
+        "--docker-endpoint",
+        "--driver",
+        "--runtime-request-timeout",
+        "--volume-config",
+        "--wait-timeout",
+    )
+    given = parser.parse(arguments)
+    given.node = (given.node or socket.gethostname()).strip().lower()  # as the kubelet does
+    return Settings(**{field.name: getattr(given, field.name) for field in fields(Settings)})
+
+
+def _absolute(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("give a directory")
+    return Path(os.path.normpath(Path(text).absolute()))
+
+
+def _policy(text: str) -> ComputePolicy:
+    try:
+        return ComputePolicy(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not turns, cap or off") from None
+
+
+def _between(low: float, high: float) -> Callable[[str], float]:
+    def seconds(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise argparse.ArgumentTypeError(f"give {low:g} to {high:g} seconds")
+        return float(text)
+
+    return seconds
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+class _Extra(msgspec.Struct):
+    devices: list[str] = []
+
+
+def _extra_devices(file: str) -> list[Path]:
+    try:
+        config = msgspec.json.decode(Path(file).read_bytes(), type=dict[str, _Extra])
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise UserError(
+            f"cannot read --extra-config {file} ({error}); correct or drop it"
+        ) from None
+    devices = [Path(os.path.normpath(path)) for path in config.get("default", _Extra()).devices]
+    for device in devices:
+        if Path("/dev") not in device.parents:
+            raise UserError(f"--extra-config names {device}; name only devices under /dev")
+    return devices

@@ -1,0 +1,115 @@
+"""Keeping the books and the tenants' files in step with the pods. Nothing here calls the API."""
+
+import threading
+from collections import defaultdict
+
+from manager.books import Books
+from manager.events import Events
+from manager.inventory import Inventory
+from manager.kubelet.checkpoint import Checkpoint
+from manager.pods import NodePod, Pods
+from manager.state import State
+from manager.wiring import promised_token
+from vcuda.dialects import tencent
+from vcuda.pages import FormatError
+from vcuda.requests import InvalidRequestError
+
+HOUR = 3600
+
+
+class Upkeep:
+    def __init__(
+        self,
+        state: State,
+        checkpoint: Checkpoint,
+        pods: Pods,
+        books: Books,
+        inventory: Inventory,
+        events: Events,
+    ) -> None:
+        self._state = state
+        self._checkpoint = checkpoint
+        self._pods = pods
+        self._books = books
+        self._inventory = inventory
+        self._events = events
+        self._settling = threading.Lock()
+
+    def settle(self) -> None:
+        """Frees the cards of pods that ended, and counts started pods that the books lack."""
+        with self._settling:
+            grants = self._books.grants  # first: each of these was made from a pod seen by now
+            live = self._pods.live
+            if live is None:
+                return
+            for uid in grants.keys() - live.keys():
+                self._books.release(uid)
+            started = [
+                pod
+                for uid, pod in live.items()
+                if uid not in grants and tencent.is_assigned(pod) and _has_started_on_a_card(pod)
+            ]
+            if started:
+                self._adopt(started)
+
+    def _adopt(self, pods: list[NodePod]) -> None:
+        tokens: dict[str, dict[str, str]] = defaultdict(dict)
+        for holding in self._checkpoint.holdings():
+            if holding.resource == tencent.CORE:
+                token = promised_token(self._state, holding.allocation())
+                tokens[holding.pod_uid][holding.container] = token or ""
+        for pod in pods:
+            if pod.kubelet_uid in tokens:
+                self._books.adopt(pod, self._inventory.cards, tokens[pod.kubelet_uid])
+
+    def resize(self) -> None:
+        """Takes each pod's core limit into the books. A bad value changes nothing."""
+        for uid, grant in self._books.grants.items():
+            if (pod := self._pods.get(uid)) is None:
+                continue
+            try:
+                limit = tencent.core_limit(pod)
+            except InvalidRequestError as error:
+                message = f"{error}; the limit is unchanged"
+                self._events.record(pod, "GpuResizeRefused", message, topic=message)
+                continue
+            if limit != grant.core_limit:
+                self._books.set_core_limit(uid, limit)
+
+    def write_quotas(self) -> None:
+        """Brings each quota file up to date, whether the pod or --compute-policy changed."""
+        for lease in self._books.leases.values():
+            try:
+                if lease.tenant.quota() != lease.quota:
+                    lease.tenant.write_quota(lease.quota)
+            except FormatError:
+                lease.tenant.write_quota(lease.quota)
+            except FileNotFoundError:
+                pod = self._pods.get(lease.uid)
+                if pod and pod.is_running(lease.container):
+                    message = (
+                        f"the node lost its GPU state for container {lease.container}: running "
+                        "processes keep their limits but new ones cannot use CUDA; restart the pod"
+                    )
+                    self._events.record(pod, "GpuStateLost", message, topic=lease.token, every=HOUR)
+
+    def clean(self) -> None:
+        """Deletes the directories of containers whose pods are gone."""
+        self._state.create()
+        tokens = self._state.tokens()  # first: a directory is made only after its lease
+        live = self._pods.live
+        if live is not None and (unknown := tokens - self._books.leases.keys()):
+            for holding in self._checkpoint.holdings():
+                if holding.pod_uid in live:
+                    unknown.discard(promised_token(self._state, holding.allocation()) or "")
+            for token in unknown:
+                self._state.discard(self._state.tenant(token).directory)
+        self._state.empty_trash()
+
+
+def _has_started_on_a_card(pod: NodePod) -> bool:
+    """Unlike an annotation, this cannot be forged: no GPU container starts without PreStart."""
+    asking = {
+        c.name for _, c in pod.containers_in_start_order() if tencent.CORE in c.resources.limits
+    }
+    return any(status.runtime_id and status.name in asking for status in pod.statuses)
