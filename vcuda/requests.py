@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from vcuda.cards import MAX_CARDS, Card
@@ -75,17 +76,21 @@ class CardSelector:
             return True
         uuid = card.uuid.lower()
         return (
-            (not self.models or _is_any_model(card.model, self.models))
-            and not _is_any_model(card.model, self.excluded_models)
+            self.accepts_model(card.model)
             and (not self.uuids or uuid in map(str.lower, self.uuids))
             and uuid not in map(str.lower, self.excluded_uuids)
         )
+
+    def accepts_model(self, model: str) -> bool:
+        wanted = not self.models or _is_any_model(model, self.models)
+        return wanted and not _is_any_model(model, self.excluded_models)
 
 
 ANY_CARD = CardSelector()
 
 
-def _is_any_model(model: str, wanted: Iterable[str]) -> bool:
+@lru_cache(maxsize=4096)
+def _is_any_model(model: str, wanted: tuple[str, ...]) -> bool:
     """Match whole words, so that "A10" finds "NVIDIA A10" and not "NVIDIA A100-SXM4-40GB"."""
     return any(_words(name) in _words(model) for name in wanted)
 

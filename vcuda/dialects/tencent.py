@@ -139,6 +139,11 @@ def _card_annotations(pod: Pod, placement: Placement) -> dict[str, str]:
     return annotations
 
 
+def passed_over_reason(pod: Pod) -> str:
+    """What upstream's filter says of each node but the chosen one."""
+    return f"pod {pod.metadata.uid} has already been matched to another node"
+
+
 def cards_from_capacity(node: Node) -> tuple[Card, ...]:
     capacity = node.status.capacity
     return equal_cards(

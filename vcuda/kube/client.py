@@ -23,6 +23,7 @@ Query = Mapping[str, str | int]
 
 PODS = "/api/v1/pods"
 NODES = "/api/v1/nodes"
+UNFINISHED: Query = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 CONNECT_SECONDS = 3.0
 REPLY_SECONDS = 15.0
 PAGE_SIZE = 500
@@ -36,6 +37,11 @@ class ApiError(UserError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def refused(self) -> bool:
+        """Whether the call certainly changed nothing. After any other failure it may yet land."""
+        return HTTPStatus.BAD_REQUEST <= self.status < HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 class Status(msgspec.Struct):

@@ -120,6 +120,17 @@ class Pod(Object):
         """Whether it has let go of its cards. A terminating pod has not."""
         return self.status.phase in ("Succeeded", "Failed")
 
+    @property
+    def has_soft_preferences(self) -> bool:
+        """Whether its own spec asks kube-scheduler to favour some nodes over others."""
+        return any(
+            rules.preferred_during_scheduling_ignored_during_execution
+            for rules in self.spec.affinity.values()
+        ) or any(
+            constraint.when_unsatisfiable == "ScheduleAnyway"
+            for constraint in self.spec.topology_spread_constraints
+        )
+
     def containers_in_start_order(self) -> Iterator[tuple[Role, Container]]:
         for container in self.spec.init_containers:
             yield Role.SIDECAR if container.restart_policy == "Always" else Role.INIT, container

@@ -17,8 +17,9 @@ from vcuda.requests import (
 )
 from vcuda.sizes import format_size
 
-# Fitting several containers is bin packing. Past this many trials the node counts as full.
-MAX_TRIALS = 2000
+# Fitting several containers is bin packing, so the search is bounded. A step is one container
+# counted once, and takes a few microseconds.
+MAX_STEPS_PER_NODE = 20_000
 
 Used = Mapping[int, Usage]
 """What other pods hold, by minor."""
@@ -33,6 +34,10 @@ class NoRoomError(UserError):
 
 def fullest_first(_card: Card, free: Usage, _wanted: Usage) -> tuple[float, ...]:
     return free
+
+
+def emptiest_first(_card: Card, free: Usage, _wanted: Usage) -> tuple[float, ...]:
+    return -free.core, -free.memory
 
 
 def free_on(card: Card, used: Used) -> Usage:
@@ -51,39 +56,37 @@ def place(
     request: PodRequest, cards: Sequence[Card], used: Used, order: CardOrder = fullest_first
 ) -> Placement:
     """Cards for every GPU container of the pod. Raises NoRoomError."""
-    placement = find_placement(request, cards, used, order)
+    placement = Search(request, cards, used, order).run()
     if placement is None:
         raise NoRoomError(shortage(request, cards, used))
     return placement
 
 
-def find_placement(
-    request: PodRequest, cards: Sequence[Card], used: Used, order: CardOrder = fullest_first
-) -> Placement | None:
-    search = _Search(request, usable_cards(request, cards), used, order)
-    # Init containers go last, so that they can reuse what the pod holds anyway.
-    containers = sorted(request.containers, key=lambda c: (c.role is Role.INIT, -c.core, -c.memory))
-    return search.complete({}, containers)
-
-
-class _Search:
+class Search:
     """Depth-first, in the policy's order, so the first answer is the preferred one."""
 
-    def __init__(self, request: PodRequest, cards: list[Card], used: Used, order: CardOrder):
+    def __init__(self, request: PodRequest, cards: Sequence[Card], used: Used, order: CardOrder):
+        self.steps = 0
         self._request = request
-        self._cards = cards
-        self._free = {card.minor: free_on(card, used) for card in cards}
+        self._cards = usable_cards(request, cards)
+        self._free = {card.minor: free_on(card, used) for card in self._cards}
         self._order = order
-        self._trials_left = MAX_TRIALS
 
-    def complete(self, placed: Placement, rest: Sequence[ContainerRequest]) -> Placement | None:
+    def run(self) -> Placement | None:
+        # Init containers go last, so that they can reuse what the pod holds anyway.
+        containers = sorted(
+            self._request.containers, key=lambda c: (c.role is Role.INIT, -c.core, -c.memory)
+        )
+        return self._complete({}, containers)
+
+    def _complete(self, placed: Placement, rest: Sequence[ContainerRequest]) -> Placement | None:
         if not rest:
             return placed
+        self.steps += len(self._request.containers) + len(self._cards)
+        if self.steps > MAX_STEPS_PER_NODE:
+            return None
         for minors in self._choices(placed, rest[0]):
-            self._trials_left -= 1
-            if self._trials_left < 0:
-                break
-            found = self.complete({**placed, rest[0].name: minors}, rest[1:])
+            found = self._complete({**placed, rest[0].name: minors}, rest[1:])
             if found is not None:
                 return found
         return None
@@ -96,6 +99,7 @@ class _Search:
         fitting = [c for c in self._cards if holds(self._free[c.minor], after[c.minor])]
         if container.whole:
             groups = closest_groups(fitting, container.card_count, container.memory)
+            self.steps += len(groups) * container.card_count
             groups.sort(key=lambda group: sum(card.minor not in held for card in group))
             yield from (tuple(card.minor for card in group) for group in groups)
             return
@@ -154,6 +158,8 @@ def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
         fitting = sum(holds(free_on(card, used), container.usage_of(card)) for card in usable)
         if fitting >= container.card_count:
             continue
+        if container.card_count > len(cards):
+            return f"needs {container.card_count} cards and the node has fewer; ask for fewer"
         if container.whole:
             return f"needs {_cards(container.card_count, 'empty ')}"
         if all(card.size < container.memory for card in usable):

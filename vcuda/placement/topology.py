@@ -26,14 +26,18 @@ def closest_groups(cards: Sequence[Card], count: int, memory: int = 0) -> list[t
     """Ways to take `count` of `cards`, best first.
 
     Groups that hold `memory` come first, then the closest, then the smallest cards, then those
-    whose removal breaks the fewest close pairs.
+    farthest from the rest, which leaves close cards for the next pod.
     """
+    if len(cards) <= count:
+        return [tuple(cards)] if len(cards) == count else []
+    remoteness = {
+        card.minor: sum(distance(card, other) for other in cards) if card.links else 0
+        for card in cards
+    }
 
     def merit(group: tuple[Card, ...]) -> tuple[bool, tuple[int, int], int, int]:
         size = sum(card.size for card in group)
-        rest = [card for card in cards if card not in group]
-        apart = sum(distance(taken, left) for taken in group for left in rest)
-        return size < memory, span(group), size, -apart
+        return size < memory, span(group), size, -sum(remoteness[card.minor] for card in group)
 
     few = comb(len(cards), count) <= MAX_GROUPS
     return sorted(combinations(cards, count) if few else _grown_groups(cards, count), key=merit)

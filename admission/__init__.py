@@ -1,0 +1,1 @@
+"""`gpu-admission`: the scheduler extender, its books, and trace replay."""

@@ -1,0 +1,45 @@
+"""Feeds the watches of nodes and pods into the books."""
+
+from collections.abc import Callable, Iterator
+
+from admission.books import Books
+from vcuda.kube import Node, Pod
+
+
+class NodeMirror:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+
+    def replace(self, nodes: Iterator[Node]) -> None:
+        missing = self._books.node_names()
+        for node in nodes:
+            self.update(node)
+            missing.discard(node.metadata.name)
+        self._books.forget_nodes(missing)
+
+    def update(self, node: Node) -> None:
+        self._books.see_node(node)
+
+    def delete(self, node: Node) -> None:
+        self._books.forget_nodes([node.metadata.name])
+
+
+class PodMirror:
+    def __init__(self, books: Books, on_unbound: Callable[[Pod], None]) -> None:
+        self._books = books
+        self._on_unbound = on_unbound
+
+    def replace(self, pods: Iterator[Pod]) -> None:
+        missing = self._books.pod_uids()
+        for pod in pods:
+            self.update(pod)
+            missing.discard(pod.metadata.uid)
+        self._books.forget_pods(missing)
+
+    def update(self, pod: Pod) -> None:
+        self._books.see_pod(pod)
+        if not pod.spec.node_name and not pod.finished:
+            self._on_unbound(pod)
+
+    def delete(self, pod: Pod) -> None:
+        self._books.forget_pods([pod.metadata.uid])

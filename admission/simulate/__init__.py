@@ -1,0 +1,1 @@
+"""`gpu-admission simulate`: replays a trace through the placement code."""

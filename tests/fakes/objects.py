@@ -1,0 +1,77 @@
+"""Pods and nodes as the API server would send them."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
+from vcuda.kube import Node, Pod
+from vcuda.sizes import GIB, MIB
+
+Json = dict[str, Any]
+
+# Spelt out, so that a slip in the dialect cannot hide itself.
+CORE = "tencent.com/vcuda-core"
+MEMORY = "tencent.com/vcuda-memory"
+CARDS_0 = "tencent.com/predicate-gpu-idx-0"
+PREDICATE_NODE = "tencent.com/predicate-node"
+PREDICATE_TIME = "tencent.com/predicate-time"
+ASSIGNED = "tencent.com/gpu-assigned"
+UNIT = 256 * MIB
+
+
+def container(core: object = 0, memory: object = 0, name: str = "main", **fields: Any) -> Json:
+    limits = {key: str(amount) for key, amount in ((CORE, core), (MEMORY, memory)) if amount}
+    return {"name": name, "image": "none", "resources": {"limits": limits}, **fields}
+
+
+def pod(
+    name: str,
+    core: object = 0,
+    memory: object = 0,
+    *,
+    annotations: Mapping[str, str] | None = None,
+    **spec: Any,
+) -> Json:
+    metadata = {"name": name, "namespace": "default", "uid": str(uuid.uuid4())}
+    return {
+        "metadata": metadata | {"annotations": dict(annotations or {})},
+        "spec": {"containers": [container(core, memory)], **spec},
+        "status": {"phase": "Pending"},
+    }
+
+
+def placed_pod(name: str, core: int, memory: int, node: str, cards: object) -> Json:
+    return pod(name, core, memory, annotations={CARDS_0: str(cards)}, nodeName=node)
+
+
+def cards(*sizes_gib: int, model: str = "Tesla T4", prefix: str = "GPU-") -> tuple[Card, ...]:
+    return tuple(
+        Card(minor=minor, size=size * GIB, uuid=f"{prefix}{minor}", model=model)
+        for minor, size in enumerate(sizes_gib)
+    )
+
+
+def node(name: str, inventory: Sequence[Card], *, published: bool = True) -> Json:
+    capacity = {
+        "cpu": "96",
+        "memory": "512Gi",
+        "pods": "250",
+        CORE: str(100 * len(inventory)),
+        MEMORY: str(sum(card.size for card in inventory) // UNIT),
+    }
+    annotations = {CARDS_ANNOTATION: encode_cards(inventory)} if published else {}
+    return {
+        "metadata": {"name": name, "annotations": annotations},
+        "status": {"capacity": capacity, "allocatable": dict(capacity)},
+    }
+
+
+def as_pod(manifest: Json) -> Pod:
+    return msgspec.convert(manifest, Pod)
+
+
+def as_node(manifest: Json) -> Node:
+    return msgspec.convert(manifest, Node)

@@ -1,0 +1,93 @@
+"""Why a pod fits no node, in one sentence for its owner."""
+
+from collections.abc import Mapping, Sequence
+
+from vcuda.cards import Card
+from vcuda.placement.fleet import NodeState
+from vcuda.placement.node import Search, describe, free_on, fullest_first, holds, usable_cards
+from vcuda.requests import WHOLE_CARD, ContainerRequest, PodRequest, Usage
+from vcuda.sizes import format_size
+
+Room = tuple[str, Card, Usage]
+"""A node's name, one of its cards, and what is free there."""
+
+
+def too_large(request: PodRequest, largest_card: int, most_cards: int) -> str | None:
+    """Why the pod would not fit even an empty cluster, judging by size alone."""
+    for container in request.containers:
+        if container.card_count > most_cards:
+            return (
+                f"needs {container.card_count} cards on one node and the most that a node has is "
+                f"{most_cards}; ask for fewer"
+            )
+        if not container.whole and container.memory > largest_card:
+            return (
+                f"needs {format_size(container.memory)} on one card and the largest has "
+                f"{format_size(largest_card)}; ask for less memory, or for whole cards"
+            )
+    return None
+
+
+def nodes_with_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> list[str]:
+    return [
+        name
+        for name, state in nodes.items()
+        if Search(request, state.cards, state.used, fullest_first).run() is not None
+    ]
+
+
+def why_no_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> str:
+    """For a pod that no node has room for."""
+    cards = [card for state in nodes.values() for card in state.cards]
+    accepted = [card for card in cards if request.selector.accepts(card)]
+    if not cards:
+        return "needs a GPU and no schedulable node has one; check that gpu-manager runs"
+    if not accepted:
+        models = ", ".join(sorted({card.model or "unnamed" for card in cards}))
+        return f"accepts no card in the cluster by model or UUID; the models are {models}"
+    most_cards = max(len(state.cards) for state in nodes.values())
+    if oversize := too_large(request, max(card.size for card in accepted), most_cards):
+        return oversize
+    rooms = [
+        (name, card, free_on(card, state.used))
+        for name, state in nodes.items()
+        for card in usable_cards(request, state.cards)
+    ]
+    if not rooms:
+        return "accepts only cards that are unhealthy; see their nodes' events"
+    for container in request.containers:
+        lack = _lack_of_cards if container.whole else _lack_of_slice
+        if sentence := lack(container, rooms):
+            return sentence
+    return "has containers that fit one by one, but no node has room for them together"
+
+
+def _lack_of_cards(container: ContainerRequest, rooms: Sequence[Room]) -> str | None:
+    empty = dict.fromkeys((name for name, _, _ in rooms), 0)
+    for name, _, free in rooms:
+        empty[name] += free.core >= WHOLE_CARD
+    best = max(empty, key=empty.__getitem__)
+    if empty[best] >= container.card_count:
+        return None
+    if container.card_count == 1:
+        return "needs an empty card; every card has a tenant"
+    where = f"the most is {empty[best]}, on {best}" if empty[best] else "every card has a tenant"
+    return f"needs {container.card_count} empty cards on one node; {where}"
+
+
+def _lack_of_slice(container: ContainerRequest, rooms: Sequence[Room]) -> str | None:
+    wanted = Usage(container.core, container.memory)
+    if any(holds(free, wanted) for _, _, free in rooms):
+        return None
+    name, card, free = max(rooms, key=lambda room: room[2].memory)
+    if free.memory < wanted.memory:
+        return (
+            f"needs {format_size(wanted.memory)} on one card; the most free is "
+            f"{format_size(max(free.memory, 0))}, on {name} card {card.minor}"
+        )
+    with_memory = [room for room in rooms if room[2].memory >= wanted.memory]
+    name, card, free = max(with_memory, key=lambda room: room[2].core)
+    return (
+        f"needs {describe(wanted)} on one card; among cards with that memory the most free core "
+        f"is {max(free.core, 0)}%, on {name} card {card.minor}"
+    )

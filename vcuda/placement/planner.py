@@ -1,0 +1,150 @@
+"""Choosing a node and its cards for a pod. The extender and the replay both call this."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vcuda.placement.fleet import Flags, Fleet, Floats, Ints
+from vcuda.placement.node import MAX_STEPS_PER_NODE, Search, shortage
+from vcuda.placement.policies import Binpack, Options, Policy, Spread
+from vcuda.placement.priced import Priced
+from vcuda.requests import WHOLE_CARD, ContainerRequest, Placement, PodRequest, phases
+
+MAX_STEPS_PER_POD = 10 * MAX_STEPS_PER_NODE
+SEARCH_LIMIT = "the search for cards reached its limit; use fewer GPU containers in one pod"
+
+
+class Choice(NamedTuple):
+    node: str
+    placement: Placement
+
+
+class Planner:
+    def __init__(self, default_policy: str, extra_policies: Mapping[str, Policy] = {}) -> None:
+        self.fleet = Fleet()
+        self.priced = Priced()
+        self._default_policy = default_policy
+        self._policies: dict[str, Policy] = {
+            "priced": self.priced,
+            "binpack": Binpack(),
+            "spread": Spread(),
+            **extra_policies,
+        }
+
+    def plan(self, request: PodRequest, rows: Ints) -> "Plan":
+        """The pod's prospects on these rows of the fleet, good until the fleet next changes."""
+        policy = self._policies[request.policy or self._default_policy]
+        return Plan(self.fleet, policy, request, rows)
+
+
+class Plan:
+    """Arrays rule out and rank nodes by the pod's largest container; `Search` has the last word."""
+
+    def __init__(self, fleet: Fleet, policy: Policy, request: PodRequest, rows: Ints) -> None:
+        self._fleet = fleet
+        self._policy = policy
+        self._request = request
+        self._rows = rows
+        self._accepted = fleet.accepted(request.selector)
+        self._obstacle = np.zeros(len(fleet), np.int64)  # 1 + the first container that cannot fit
+        self._steps = 0
+        self._unsearched: set[int] = set()
+        self._options = self._find_options()
+        found = len(self._options.rows)
+        self._costs: Floats = policy.costs(fleet, self._options) if found else np.zeros(0)
+
+    def best(self) -> Choice | None:
+        for option in self._cheapest_first():
+            placement = self._search(option)
+            if placement is not None:
+                return Choice(self._fleet.names[self._options.rows[option]], placement)
+        return None
+
+    def node_costs(self) -> dict[str, float]:
+        """Every node that fits, with the cost of its best option."""
+        options = self._best_of_each_node()
+        if len(self._request.containers) > 1:
+            options = options[[self._search(option) is not None for option in options]]
+        names = map(self._fleet.names.__getitem__, self._options.rows[options].tolist())
+        return dict(zip(names, self._costs[options].tolist(), strict=True))
+
+    def reasons(self) -> list[str]:
+        """Why each of the rows has no room, once `best` has found none."""
+        fleet, rows = self._fleet, self._rows
+        # Nodes with equal hardware that fail in the same way share one reason.
+        likeness = fleet.hardware[rows] * (len(self._request.containers) + 1) + self._obstacle[rows]
+        if self._accepted is not None:
+            likeness = 2 * likeness + self._accepted.any(axis=1)[rows]
+        _, examples, groups = np.unique(likeness, return_index=True, return_inverse=True)
+        states = [fleet.states[row] for row in rows[examples]]
+        texts = [shortage(self._request, state.cards, state.used) for state in states]
+        reasons = [texts[group] for group in groups.tolist()]
+        for index in np.flatnonzero(np.isin(rows, list(self._unsearched))):
+            reasons[index] = SEARCH_LIMIT
+        return reasons
+
+    def _find_options(self) -> Options:
+        fleet, request = self._fleet, self._request
+        slots = fleet.kind.shape[1]
+        offered = np.zeros(len(fleet), np.bool_)
+        offered[self._rows] = True
+        if not request.containers:
+            rows = np.flatnonzero(offered)
+            return Options(request, rows, rows * slots, 0, 0, 0)
+        largest = max(request.containers, key=lambda container: (container.core, container.memory))
+        if len(request.containers) > 1:
+            offered &= self._could_hold_all(request.containers)
+        else:
+            self._obstacle += 1
+        cards = np.flatnonzero(self._holding(largest))
+        rows = cards // slots
+        keep = offered[rows]
+        if largest.whole:
+            keep &= _starts_of_runs(rows, largest.card_count)
+        core = min(largest.core, WHOLE_CARD)
+        return Options(request, rows[keep], cards[keep], largest.card_count, core, largest.memory)
+
+    def _holding(self, container: ContainerRequest) -> Flags:
+        holding = self._fleet.holding(container)
+        return holding if self._accepted is None else holding & self._accepted
+
+    def _could_hold_all(self, containers: Sequence[ContainerRequest]) -> Flags:
+        for number, container in reversed(list(enumerate(containers, 1))):
+            self._obstacle[self._holding(container).sum(axis=1) < container.card_count] = number
+        peak = max(map(sum, phases((c.role, c.core) for c in containers)))
+        could: Flags = (self._obstacle == 0) & (self._fleet.total_free_core >= peak)
+        return could
+
+    def _cheapest_first(self) -> Iterator[int]:
+        if len(self._costs):
+            yield int(self._costs.argmin())  # nearly always enough, and it needs no sort
+            yield from self._best_of_each_node()[1:].tolist()
+
+    def _best_of_each_node(self) -> Ints:
+        by_cost = np.argsort(self._costs, kind="stable")
+        _, firsts = np.unique(self._options.rows[by_cost], return_index=True)
+        return by_cost[np.sort(firsts)]
+
+    def _search(self, option: int) -> Placement | None:
+        if not self._request.containers:
+            return {}
+        row, slot = divmod(int(self._options.cards[option]), self._fleet.kind.shape[1])
+        if self._steps > MAX_STEPS_PER_POD:
+            self._unsearched.add(row)
+            return None
+        state = self._fleet.states[row]
+        first, *others = self._request.containers
+        if not others and not first.whole:
+            return {first.name: (state.cards[slot].minor,)}
+        search = Search(self._request, state.cards, state.used, self._policy.card_order)
+        placement = search.run()
+        self._steps += search.steps
+        return placement
+
+
+def _starts_of_runs(rows: Ints, length: int) -> Flags:
+    """Marks the first entry of each run of at least `length` equal values."""
+    padded = np.concatenate(([-1], rows, np.full(length, -1)))
+    starts: Flags = (padded[: len(rows)] != rows) & (padded[length : length + len(rows)] == rows)
+    return starts

@@ -1,0 +1,188 @@
+"""The default policy: take the place that destroys the least worth.
+
+Worth is measured in cards that later pods could still use, and learnt from the pods seen so far.
+An option's cost is the sum of four losses:
+
+- the worth of the card's free core and memory (see `prices`);
+- worth stranded on the node, for want of the CPU or RAM that pods ask for beside a card;
+- groups of empty cards broken up, by how scarce groups of that size are;
+- cards of a model or size that other pods are tied to, by how scarce those are.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vcuda.cards import Card
+from vcuda.placement.fleet import Fleet, Floats, Ints, Kind
+from vcuda.placement.mix import Mix
+from vcuda.placement.policies import Options
+from vcuda.placement.prices import MEMORY_STEPS, Slice, plain_worth, worth_table
+from vcuda.requests import WHOLE_CARD, Usage
+
+STRANDING_WEIGHT = 0.5
+LEAN_POD = 0.83  # of the mean CPU or RAM per card: with less than this left, cards are stranded
+SCARCITY_WEIGHT = 0.1
+# Among equals, the fuller card and then the fuller node, for each card of free core.
+CARD_TIE_WEIGHT = 0.02
+NODE_TIE_WEIGHT = 1e-4
+
+MAX_PRICED_SIZES = 12  # rarer card sizes get `plain_worth`
+MAX_CONTAINERS_BETWEEN_LESSONS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """What the mix teaches. Demands are parts of all the GPU asked for."""
+
+    worth: dict[int, Floats] = field(default_factory=dict)  # by card size
+    cpu_per_card: float = 0
+    ram_per_card: float = 0
+    group_demand: dict[int, float] = field(default_factory=dict)  # by cards in one container
+    tied_demand: dict[frozenset[Kind], float] = field(default_factory=dict)  # by kinds accepted
+
+
+class Priced:
+    def __init__(self) -> None:
+        self.mix = Mix()
+        self._lesson = Lesson()
+        self._learnt_at = 0
+        self._appraisal: _Appraisal | None = None
+
+    @property
+    def lesson_due(self) -> bool:
+        gap = min(self._learnt_at // 4, MAX_CONTAINERS_BETWEEN_LESSONS)
+        return self.mix.seen > self._learnt_at + gap
+
+    def learn(self, kinds: Sequence[Kind]) -> None:
+        """Takes tens of milliseconds for each card size. Placement may go on meanwhile."""
+        self._learnt_at = self.mix.seen
+        weights = self.mix.weights.copy()
+        cards = sum(shape.cards * weight for shape, weight in weights.items())
+        lesson = Lesson({}, self.mix.cpu / cards, self.mix.ram / cards)
+        for size in list(dict.fromkeys(k.size for k in kinds if k.size))[:MAX_PRICED_SIZES]:
+            slices: dict[Slice, float] = defaultdict(float)
+            for (core, memory, _), weight in weights.items():
+                if core < WHOLE_CARD and memory <= size:
+                    slices[core, round(memory * MEMORY_STEPS / size)] += weight
+            lesson.worth[size] = worth_table(slices)
+        for shape, weight in weights.items():
+            demand = shape.cards * weight / cards
+            if (count := shape.core // WHOLE_CARD) > 1:
+                lesson.group_demand[count] = lesson.group_demand.get(count, 0) + demand
+            accepted = frozenset(kind for kind in kinds if shape.can_use(kind))
+            if 0 < len(accepted) < len(kinds):
+                lesson.tied_demand[accepted] = lesson.tied_demand.get(accepted, 0) + demand
+        self._lesson = lesson
+
+    def card_order(self, card: Card, free: Usage, wanted: Usage) -> tuple[float, ...]:
+        table = self._lesson.worth.get(card.size)
+        if table is None:
+            return free
+        before, after = (
+            table[room.core, round(room.memory * MEMORY_STEPS / card.size)]
+            for room in (free, free.minus(wanted))
+        )
+        return before - after + CARD_TIE_WEIGHT * free.core / WHOLE_CARD, free.memory
+
+    def costs(self, fleet: Fleet, options: Options) -> Floats:
+        lesson, rows, request = self._lesson, options.rows, options.request
+        if not (self._appraisal and self._appraisal.suits(fleet, lesson)):
+            self._appraisal = _Appraisal(fleet, lesson)
+        appraisal = self._appraisal
+        appraisal.refresh()
+
+        lost = appraisal.worth_lost(options)
+        costs: Floats = lost + NODE_TIE_WEIGHT / WHOLE_CARD * fleet.total_free_core[rows]
+        worth = appraisal.node_worth[rows]
+        for free, asked, per_card in (
+            (fleet.free_cpu, request.cpu, LEAN_POD * lesson.cpu_per_card),
+            (fleet.free_ram, request.ram, LEAN_POD * lesson.ram_per_card),
+        ):
+            if per_card:
+                served = free[rows] / per_card
+                after = _stranded(worth - lost, served - asked / per_card)
+                costs += STRANDING_WEIGHT * (after - _stranded(worth, served))
+        if options.card_count:
+            core = fleet.free_core.take(options.cards)
+            costs += CARD_TIE_WEIGHT / WHOLE_CARD * core
+            if lesson.group_demand:
+                premiums, empty = appraisal.group_premiums(), fleet.empty_count[rows]
+                taken = options.card_count * (core == WHOLE_CARD)
+                costs += premiums[empty] - premiums[empty - taken]
+            if lesson.tied_demand:
+                costs += lost * appraisal.kind_premiums()[fleet.kind.take(options.cards)]
+        return costs
+
+
+def _stranded(worth: Floats, cards_served: Floats) -> Floats:
+    """Convex, because a small shortfall can be made up by placing lean pods there."""
+    shortfall = np.maximum(worth - np.maximum(cards_served, 0), 0)
+    stranded: Floats = shortfall * shortfall / (worth + 1)
+    return stranded
+
+
+class _Appraisal:
+    """The fleet's worth under one lesson, kept up to date a changed node at a time."""
+
+    def __init__(self, fleet: Fleet, lesson: Lesson) -> None:
+        self._fleet = fleet
+        self._lesson = lesson
+        tables = [plain_worth(), *lesson.worth.values()]
+        starts = {size: n * tables[0].size for n, size in enumerate(lesson.worth, 1)}
+        self._tables = np.stack(tables)
+        self._table_start = np.array([starts.get(kind.size, 0) for kind in fleet.kinds])
+        self._steps_per_byte = np.array([MEMORY_STEPS / max(k.size, 1) for k in fleet.kinds])
+        self._tied = np.array([[k in kinds for k in fleet.kinds] for kinds in lesson.tied_demand])
+        self._tied_demand = np.array(list(lesson.tied_demand.values()))
+        self._card_worth = np.zeros(fleet.kind.shape)
+        self.node_worth = np.zeros(len(fleet))
+        self._clock = 0
+
+    def suits(self, fleet: Fleet, lesson: Lesson) -> bool:
+        return (
+            fleet is self._fleet
+            and lesson is self._lesson
+            and fleet.kind.shape == self._card_worth.shape
+            and len(fleet.kinds) == len(self._table_start)
+        )
+
+    def refresh(self) -> None:
+        fleet = self._fleet
+        rows = np.flatnonzero(fleet.changed_at > self._clock)
+        worth = self._worth(fleet.kind[rows], fleet.free_core[rows], fleet.free_memory[rows])
+        self._card_worth[rows], self.node_worth[rows] = worth, worth.sum(axis=1)
+        self._clock = fleet.clock
+
+    def _worth(self, kind: Ints, core: Ints, memory: Ints) -> Floats:
+        steps = (memory * self._steps_per_byte[kind] + 0.5).astype(np.int64)
+        return self._tables.take(self._table_start[kind] + core * (MEMORY_STEPS + 1) + steps)
+
+    def worth_lost(self, options: Options) -> Floats:
+        if options.core in (0, WHOLE_CARD):
+            return np.full(len(options.rows), float(options.card_count))
+        fleet, cards = self._fleet, options.cards
+        core = fleet.free_core.take(cards) - options.core
+        memory = fleet.free_memory.take(cards) - options.memory
+        return self._card_worth.take(cards) - self._worth(fleet.kind.take(cards), core, memory)
+
+    def group_premiums(self) -> Floats:
+        """The extra worth of a node's empty cards, by how many it has."""
+        empty = np.arange(self._fleet.kind.shape[1] + 1)
+        nodes = np.bincount(self._fleet.empty_count, minlength=len(empty))
+        premiums = np.zeros(len(empty))
+        for count, demand in self._lesson.group_demand.items():
+            in_groups = empty // count * count
+            pressure = demand * self.node_worth.sum() / (in_groups @ nodes + 1)
+            premiums += in_groups * min(1, SCARCITY_WEIGHT * pressure)
+        return premiums
+
+    def kind_premiums(self) -> Floats:
+        """The extra worth of a card of each kind."""
+        kinds = self._fleet.kind.ravel()
+        supply = np.bincount(kinds, self._card_worth.ravel(), len(self._table_start))
+        pressure = self._tied_demand * supply.sum() / (self._tied @ supply + 1)
+        premiums: Floats = np.minimum(1, SCARCITY_WEIGHT * pressure @ self._tied)
+        return premiums

@@ -1,0 +1,49 @@
+"""Counting a node's pods against its cards. The extender and kubectl-vcuda count alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from vcuda.cards import Card
+from vcuda.placement.fleet import NodeState
+from vcuda.placement.node import Search, fullest_first, misfit
+from vcuda.requests import NOTHING, Placement, PodRequest, Usage, booking
+
+
+class Host(NamedTuple):
+    """What a node has to give."""
+
+    cards: Sequence[Card] = ()
+    cpu: int = 0
+    ram: int = 0
+
+
+class Tenant(NamedTuple):
+    """A pod that is charged to a node."""
+
+    node: str
+    request: PodRequest
+    placement: Placement | None  # None for a bound pod whose cards the node has yet to record
+    claim_only: bool = False  # an unbound pod's own word for where it will go
+
+
+def settle(host: Host, tenants: Mapping[str, Tenant]) -> tuple[NodeState, dict[str, Placement]]:
+    """The node's state, and the cards counted for each tenant that has any.
+
+    Recorded placements count even if they overbook, since those pods may be running. A pod with no
+    record counts where the node will put it. A claim counts last, and only if it fits.
+    """
+    used: dict[int, Usage] = {}
+    counted: dict[str, Placement] = {}
+    on_cards = [(key, tenant) for key, tenant in tenants.items() if tenant.request.containers]
+    on_cards.sort(key=lambda item: (item[1].claim_only, item[1].placement is None))
+    for key, (_, request, placement, claim_only) in on_cards:
+        if placement is None:
+            placement = Search(request, host.cards, used, fullest_first).run()
+        if placement is None or (claim_only and misfit(request, placement, host.cards, used)):
+            continue
+        counted[key] = placement
+        for minor, usage in booking(request, placement, host.cards).items():
+            used[minor] = used.get(minor, NOTHING).plus(usage)
+    cpu = host.cpu - sum(tenant.request.cpu for tenant in tenants.values())
+    ram = host.ram - sum(tenant.request.ram for tenant in tenants.values())
+    return NodeState(host.cards, used, cpu, ram), counted
