@@ -76,7 +76,7 @@ class FlagParser(argparse.ArgumentParser):
             for before, word in zip(["", *words], words, strict=False)
             if word or self._awaits_value(before)
         ]
-        return self.parse_args([self._normalise(word) for word in kept])
+        return self.parse_intermixed_args([self._normalise(word) for word in kept])
 
     def _awaits_value(self, word: str) -> bool:
         return self._normalise(word) in self._option_string_actions

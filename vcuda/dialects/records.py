@@ -21,6 +21,12 @@ def read_host(node: Node) -> Host:
         raise UserError(f"{error}; correct the node's status") from error
 
 
+def read_tenant(pod: Pod, now_ns: int) -> Tenant | None:
+    if pod.finished:
+        return None
+    return bound_tenant(pod) if pod.spec.node_name else claiming_tenant(pod, now_ns)
+
+
 def bound_tenant(pod: Pod) -> Tenant:
     request = _request_as_it_runs(pod)
     # A record made for another node was overtaken by an earlier Binding.

@@ -13,6 +13,7 @@ import urllib3
 from kubernetes import config
 from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
+from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from vcuda.errors import UserError
 from vcuda.kube.objects import Node, Object, Pod
@@ -63,7 +64,7 @@ def connect(
     kubeconfig: str | None = None, master: str | None = None, context: str | None = None
 ) -> "Client":
     """Credentials from `kubeconfig`, else the pod's account, else where kubectl looks."""
-    settings = Configuration()
+    settings, namespace = Configuration(), "default"
     path = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
     found = any(Path(part).expanduser().exists() for part in path.split(os.pathsep))
     try:
@@ -71,6 +72,7 @@ def connect(
             config.load_incluster_config(settings)  # type: ignore[no-untyped-call]
         elif found:
             config.load_kube_config(path, context, settings)  # type: ignore[no-untyped-call]
+            namespace = _namespace_of(path, context) or namespace
         elif kubeconfig or not master:
             raise FileNotFoundError("no such file")
     except Exception as error:  # the loader lets YAML, OAuth and key errors through as they are
@@ -81,11 +83,22 @@ def connect(
         ) from error
     if master:
         settings.host = master if "://" in master else f"https://{master}"
-    return Client(settings)
+    return Client(settings, namespace)
+
+
+def _namespace_of(kubeconfig: str, context: str | None) -> str | None:
+    merged = KubeConfigMerger(kubeconfig).config  # type: ignore[no-untyped-call]
+    loader = KubeConfigLoader(merged, context)  # type: ignore[no-untyped-call]
+    namespace: str | None = loader.current_context["context"].get("namespace")
+    return namespace
+
+
+def pods_path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods"
 
 
 def pod_path(namespace: str, name: str) -> str:
-    return f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}"
+    return f"{pods_path(namespace)}/{quote(name, safe='')}"
 
 
 def node_path(name: str) -> str:
@@ -93,7 +106,8 @@ def node_path(name: str) -> str:
 
 
 class Client:
-    def __init__(self, settings: Configuration) -> None:
+    def __init__(self, settings: Configuration, namespace: str = "default") -> None:
+        self.namespace = namespace  # the one that kubectl would assume
         settings.connection_pool_maxsize = MAX_CONNECTIONS
         self._settings = settings
         self._pool = RESTClientObject(settings).pool_manager

@@ -84,6 +84,7 @@ class SpreadConstraint(_Fields):
 
 class PodSpec(_Fields):
     node_name: str = ""
+    node_selector: dict[str, str] = {}
     scheduler_name: str = ""
     priority: int = 0
     containers: list[Container] = []

@@ -1,0 +1,133 @@
+"""Bad bodies, the small routes, and the daemon as a process."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import urllib3
+
+from admission.main import main
+from admission.protocol import MAX_BODY
+from tests.fakes.apiserver import eventually
+from tests.fakes.certificates import self_signed
+from tests.fakes.objects import cards, node, pod
+from vcuda import __version__
+
+VERBS = ("predicates", "filter", "prioritize", "bind", "preempt")
+MALFORMED = (
+    b"",
+    b"{",
+    b"[]",
+    b"null",
+    b"{}",
+    b"\xff\xfe",
+    b'{"Pod": 3, "PodName": 3}',
+    b'{"Pod": {"metadata": {"name": "\xff"}}, "NodeNames": []}',
+    b'{"Pod": {"spec": {"containers": [{"resources": []}]}}, "NodeNames": []}',
+    b'{"Pod": {}, "Nodes": {"items": [7]}, "NodeNameToVictims": {"a": {"Pods": [7]}}}',
+    b'{"Pod": ' + b"[" * 100_000,
+    b'{"Pod": {"x": ' + b"[" * 20_000 + b"]" * 20_000 + b'}, "NodeNames": []}',
+)
+
+
+def test_a_malformed_body_gets_json_with_an_error(start):
+    scheduler = start()
+    for verb in VERBS:
+        for body in MALFORMED:
+            reply = scheduler.post(verb, body)
+            assert reply.status == (400 if verb in ("prioritize", "preempt") else 200), body[:80]
+            assert reply.json()["Error"], (verb, body[:80])
+
+
+def test_nesting_within_the_stated_limit_is_read(start):
+    body = b'{"Pod": {"x": ' + b"[" * 898 + b"]" * 898 + b'}, "NodeNames": ["a"]}'
+    assert start().post("filter", body).json()["NodeNames"] == ["a"]
+
+
+def test_an_oversized_body_is_refused_unread(start):
+    connection = http.client.HTTPConnection(start().url.removeprefix("http://"), timeout=20)
+    connection.request("POST", "/scheduler/filter", headers={"Content-Length": str(MAX_BODY + 1)})
+    reply = connection.getresponse()
+    assert reply.status == 413
+    assert "256 MiB" in json.load(reply)["Error"]
+    connection.close()
+
+
+def test_version_and_metrics(api, start):
+    api.put("nodes", node("a", cards(16, 16)))
+    scheduler = start()
+    scheduler.schedule(pod("p", 50, 4))
+    scheduler.post("bind", b"?")
+    assert scheduler.get("/version").data.decode() == __version__
+    lines = scheduler.get("/metrics").data.decode().splitlines()
+    assert {
+        "vcuda_admission_cards 2.0",
+        "vcuda_admission_booked_cards 0.5",
+        'vcuda_admission_call_seconds_count{verb="bind"} 2.0',
+        'vcuda_admission_errors_total{verb="bind"} 1.0',
+    } <= set(lines)
+
+
+@contextmanager
+def daemon(*flags):
+    """Yields the address that it listens on, and its log."""
+    command = [sys.executable, "-c", "from admission.main import main; main()", *flags]
+    with subprocess.Popen(
+        [*command, "--address=127.0.0.1:0"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield re.search(r"listens on (\S+)", process.stderr.readline())[1], process.stderr
+        finally:
+            process.terminate()
+        assert process.wait(20) == 0
+
+
+def test_only_a_certified_scheduler_is_answered_over_tls(api, tmp_path):
+    server, client, stranger = (self_signed(tmp_path, name) for name in ("a", "b", "c"))
+    flags = [f"--tls-cert-file={server[0]}", f"--tls-private-key-file={server[1]}"]
+    flags += ["--client-ca-file", client[0], "--kubeconfig", api.kubeconfig(tmp_path / "config")]
+
+    def request(identity, method, path):
+        pool = urllib3.PoolManager(ca_certs=server[0], cert_file=identity[0], key_file=identity[1])
+        body = {"Pod": pod("web"), "NodeNames": ["a"]}
+        return pool.request(method, f"https://{address}{path}", json=body, retries=False)
+
+    with daemon(*flags, "--v=4", "--logtostderr=true", "--pprofAddress=:1") as (address, _):
+        eventually(lambda: request((None, None), "GET", "/readyz").status == 200)
+        assert request(client, "POST", "/scheduler/filter").json()["NodeNames"] == ["a"]
+        assert request((None, None), "POST", "/scheduler/filter").status == 403
+        with pytest.raises(urllib3.exceptions.HTTPError):
+            request(stranger, "POST", "/scheduler/filter")
+
+
+def test_it_waits_for_an_api_server_that_is_down(api, tmp_path):
+    api.close()
+    with daemon("--kubeconfig", api.kubeconfig(tmp_path / "config")) as (address, log):
+        assert re.search("cannot reach the API server .* retrying", log.readline())
+        assert urllib3.request("GET", f"http://{address}/healthz").status == 200
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--nonsense", "see gpu-admission --help"),
+        ("--policy=best", "priced"),
+        ("--address=3456", "give HOST:PORT"),
+        ("--address=:99999", "give HOST:PORT"),
+        ("--kubeconfig=/no/such/file", "/no/such/file: no such file"),
+        ("--tls-cert-file=x", "--tls-private-key-file"),
+        ("--tls-cert-file=x --tls-private-key-file=y", "cannot load x with y"),
+        ("--kubeconfig={config} --address={taken}", "choose another --address"),
+    ],
+)
+def test_a_bad_flag_gets_one_line(api, tmp_path, capsys, monkeypatch, flags, message):
+    monkeypatch.setattr("admission.main.start_logging", lambda _: None)
+    config, taken = api.kubeconfig(tmp_path / "config"), api.url.removeprefix("http://")
+    with pytest.raises(SystemExit, match="2"):
+        main(flags.format(config=config, taken=taken).split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,214 @@
+"""gpu-admission under the real kube-scheduler, with only the rights that deploy/ grants it.
+
+The nodes are objects with no kubelet, so pods get bound and never run.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.e2e.harness import PODS, Cluster, Daemon, Json, container, pod, wait_for
+from tests.fakes.objects import CARDS_0, CORE, MEMORY, cards, node
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+RECOMMENDED = DEPLOY / "scheduler-config.yaml"
+PREDICATES = DEPLOY / "scheduler-config-predicates.yaml"
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+LABEL = {"vcuda.io/made-up": "true"}
+
+
+@pytest.fixture(scope="module")
+def account(running_cluster: Cluster) -> Path:
+    """A kubeconfig for gpu-admission's own service account."""
+    running_cluster.kubectl("apply", "-f", str(DEPLOY / "scheduler-rbac.yaml"))
+    token = running_cluster.kubectl("-n", "kube-system", "create", "token", "gpu-admission")
+    config = yaml.safe_load(running_cluster.kubeconfig.read_text())
+    config["users"][0]["user"] = {"token": token.strip()}
+    path = running_cluster.directory / "etc" / "gpu-admission.kubeconfig"
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+@pytest.fixture
+def start_extender(start_daemon: Callable[..., Daemon], account: Path) -> Callable[..., Daemon]:
+    return lambda *flags: start_daemon("gpu-admission", "--kubeconfig", account, "--v=4", *flags)
+
+
+@pytest.fixture
+def add_node(cluster: Cluster) -> Iterator[Callable[..., None]]:
+    names = []
+
+    def add(name: str, *sizes_gib: int) -> None:
+        manifest = node(name, cards(*sizes_gib, prefix=f"GPU-{name}-"))
+        manifest["metadata"]["labels"] = LABEL | {"name": name}
+        cluster.request("POST", "/api/v1/nodes", manifest)
+        names.append(name)
+
+    yield add
+    for name in names:
+        cluster.request("DELETE", f"/api/v1/nodes/{name}")
+
+
+def gpu_pod(name: str, core: int, memory: int = 0, **spec: object) -> Json:
+    limits = {key: amount for key, amount in ((CORE, core), (MEMORY, memory)) if amount}
+    tolerations = [{"operator": "Exists"}]
+    return pod(name, container("main", limits), nodeSelector=LABEL, tolerations=tolerations, **spec)
+
+
+def places(cluster: Cluster) -> dict[str, tuple[str, str]]:
+    """The node and cards of each bound pod."""
+    return {
+        one["metadata"]["name"]: (one["spec"]["nodeName"], one["metadata"]["annotations"][CARDS_0])
+        for one in cluster.get(PODS)["items"]
+        if one["spec"].get("nodeName")
+    }
+
+
+def wait_place(cluster: Cluster, name: str) -> tuple[str, str]:
+    return wait_for(f"pod {name} to be bound", lambda: places(cluster).get(name), timeout=60)
+
+
+def wait_described(cluster: Cluster, name: str, text: str) -> None:
+    wait_for(f"{text!r} on {name}", lambda: text in cluster.kubectl("describe", "pod", name))
+
+
+def remove(cluster: Cluster, name: str) -> None:
+    cluster.request("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
+
+
+@pytest.mark.parametrize("config", [PREDICATES, RECOMMENDED], ids=["predicates", "bind"])
+def test_a_burst_across_a_kill_fills_every_card_and_overbooks_none(
+    cluster, add_node, start_extender, config
+):
+    cluster.use_scheduler(config)
+    add_node("gpu-a", 16, 16, 16, 16)
+    add_node("gpu-b", 16, 16, 16, 16)
+    extender = start_extender()
+    cluster.create(gpu_pod("first", 30, 4))
+    wait_place(cluster, "first")
+    # Node totals would admit 26 of these, and the cards hold 24.
+    for number in range(29):
+        cluster.create(gpu_pod(f"burst-{number}", 30, 4))
+        if number == 12:
+            extender.kill()
+            extender.start()
+    wait_for("the cards to fill", lambda: len(places(cluster)) >= 24)
+    waiting = [f"burst-{n}" for n in range(29) if f"burst-{n}" not in places(cluster)]
+    for name in waiting:
+        wait_described(cluster, name, "no card has 30% core and 1 GiB free")
+    assert list(Counter(places(cluster).values()).values()) == [3] * 8
+
+    freed = places(cluster)["first"]
+    remove(cluster, "first")
+    wait_for("a waiting pod to move in", lambda: set(waiting) & set(places(cluster)), timeout=60)
+    assert Counter(places(cluster).values())[freed] == 3
+
+
+def test_refusals_show_in_describe_and_in_the_plugin(cluster, add_node, start_extender):
+    cluster.use_scheduler(RECOMMENDED)
+    add_node("gpu-a", 12, 16)
+    start_extender()
+    refusals = {
+        "odd": (150, 0, "100 or 200 for whole cards"),
+        "odd-and-past-the-node": (250, 0, "200 or 300 for whole cards"),
+        "no-memory": (50, 0, f"add {MEMORY}"),
+        "no-core": (0, 3, f"add {CORE}"),
+        "huge": (10, 80, "ask for less memory"),
+    }
+    for name, (core, memory, _) in refusals.items():
+        cluster.create(gpu_pod(name, core, memory))
+    for name, (_, _, fix) in refusals.items():
+        wait_described(cluster, name, fix)
+
+    cluster.create(gpu_pod("large", 10, 56))
+    assert wait_place(cluster, "large") == ("gpu-a", "1")
+    cluster.create(gpu_pod("waits", 10, 52))
+    assert cluster.kubectl("vcuda", "why", "waits") == (
+        "default/waits needs 13 GiB on one card; the most free is 12 GiB, on gpu-a card 0\n"
+    )
+    assert "14 GiB / 16 GiB" in cluster.kubectl("vcuda", "nodes")
+
+
+def test_a_pods_preference_outweighs_packing(cluster, add_node, start_extender):
+    cluster.use_scheduler(RECOMMENDED)
+    add_node("gpu-a", 16)
+    add_node("gpu-b", 16)
+    start_extender()
+    cluster.create(gpu_pod("first", 30, 4))
+    packed, _ = wait_place(cluster, "first")
+    match = {"matchExpressions": [{"key": "name", "operator": "NotIn", "values": [packed]}]}
+    wish = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": match}]}
+    cluster.create(gpu_pod("plain", 30, 4))
+    assert wait_place(cluster, "plain")[0] == packed
+    cluster.create(gpu_pod("wishful", 30, 4, affinity={"nodeAffinity": wish}))
+    assert wait_place(cluster, "wishful")[0] != packed
+
+
+def test_preemption_evicts_only_where_a_card_comes_free(cluster, add_node, start_extender):
+    cluster.use_scheduler(RECOMMENDED)
+    start_extender()
+    high = {"priorityClassName": "system-cluster-critical"}
+    # kube-scheduler would prefer gpu-a, where one victim frees enough core in total.
+    tenants = {
+        "gpu-a": [(0, 50, {}), (0, 50, high), (1, 60, high)],
+        "gpu-b": [(0, 45, {}), (0, 45, {}), (1, 99, high)],
+    }
+    for name, pods in tenants.items():
+        add_node(name, 16, 16)
+        for number, (card, core, priority) in enumerate(pods):
+            placed = {"nodeName": name, "annotations": {CARDS_0: str(card)}, **priority}
+            manifest = gpu_pod(f"{name}-{number}", core, 1, **placed)
+            manifest["spec"]["terminationGracePeriodSeconds"] = 0
+            cluster.create(manifest)
+    cluster.create(gpu_pod("urgent", 80, 1, **high))
+    assert wait_place(cluster, "urgent") == ("gpu-b", "0")
+    assert set(places(cluster)) == {"gpu-a-0", "gpu-a-1", "gpu-a-2", "gpu-b-2", "urgent"}
+
+
+def test_a_refused_pod_is_retried_when_room_appears_unseen(cluster, add_node, start_extender):
+    """Editing a bound pod's record frees a card without any change that kube-scheduler counts."""
+    cluster.use_scheduler(RECOMMENDED)
+    add_node("gpu-a", 16, 16)
+    for card in "01":
+        cluster.create(gpu_pod(f"on-{card}", 30, 1, nodeName="gpu-a", annotations={CARDS_0: card}))
+    start_extender()
+    cluster.create(gpu_pod("whole", 100))
+    wait_described(cluster, "whole", "needs 1 empty card")
+    cluster.annotate("on-1", {CARDS_0: "0"})
+    assert wait_place(cluster, "whole") == ("gpu-a", "1")
+
+
+def test_failover_between_two_schedulers(cluster, add_node, start_extender, start_daemon, tmp_path):
+    add_node("gpu-a", 16, 16, 16, 16)
+
+    def start_control_plane(port: int) -> Daemon:
+        start_extender(f"--address=127.0.0.1:{port}", "--leader-elect")
+        config = yaml.safe_load(RECOMMENDED.read_text().replace("3456", str(port)))
+        config["clientConnection"]["kubeconfig"] = str(cluster.kubeconfig)
+        config["profiles"] = [{"schedulerName": "paired"}]
+        timing = {"leaseDuration": "5s", "renewDeadline": "4s", "retryPeriod": "500ms"}
+        config["leaderElection"] = {"resourceName": "paired", **timing}
+        path = tmp_path / f"{port}.yaml"
+        path.write_text(yaml.safe_dump(config))
+        return start_daemon("kube-scheduler", "--secure-port=0", f"--config={path}")
+
+    def holder() -> str:
+        return str(cluster.get(f"{LEASES}/gpu-admission")["spec"]["holderIdentity"])
+
+    leader = start_control_plane(3461)
+    cluster.create(gpu_pod("first", 30, 4, schedulerName="paired"))
+    wait_place(cluster, "first")
+    first_holder = holder()
+    start_control_plane(3462)
+    for number in range(12):
+        cluster.create(gpu_pod(f"burst-{number}", 30, 4, schedulerName="paired"))
+        if number == 5:
+            leader.kill()
+    wait_for("the cards to fill", lambda: len(places(cluster)) >= 12)
+    (waiting,) = {f"burst-{n}" for n in range(12)} - set(places(cluster))
+    wait_described(cluster, waiting, "no card has 30% core")
+    assert list(Counter(places(cluster).values()).values()) == [3] * 4
+    assert holder() != first_holder

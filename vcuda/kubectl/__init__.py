@@ -1,0 +1,1 @@
+"""`kubectl vcuda`: the cluster's cards and tenants, read from the API server."""

@@ -1,0 +1,78 @@
+"""The reports as text. Cells are `Text`, so that nothing from the cluster is read as markup."""
+
+from collections.abc import Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from vcuda.errors import printable
+from vcuda.kubectl.reports import CardReport, NodeReport, PodReport
+from vcuda.requests import WHOLE_CARD
+from vcuda.sizes import format_size
+
+BAR_WIDTH = 10
+
+
+def _table(*headings: str) -> Table:
+    return Table(*headings, box=None, pad_edge=False, header_style="")
+
+
+def _add(table: Table, *cells: object) -> None:
+    table.add_row(*(c if isinstance(c, Text) else Text(printable(str(c))) for c in cells))
+
+
+def _bar(booked: int, total: int, label: str, *, ascii_only: bool) -> Text:
+    """Empty only if nothing is booked, and full only if everything is."""
+    if booked >= total:
+        filled = BAR_WIDTH
+    else:
+        filled = min(max(round(BAR_WIDTH * booked / total), booked > 0), BAR_WIDTH - 1)
+    full, empty = "#." if ascii_only else "█░"
+    return Text.assemble(
+        (full * filled, "red" if booked > total else "green"),
+        (empty * (BAR_WIDTH - filled), "dim"),
+        f" {label}",
+    )
+
+
+def _condition(card: CardReport) -> str:
+    if not card.healthy:
+        return "Unhealthy"
+    over = card.booked_core > WHOLE_CARD or card.booked_memory_bytes > card.memory_bytes
+    return "Overbooked" if over else "Ready"
+
+
+def nodes_table(nodes: Sequence[NodeReport], *, ascii_only: bool) -> Table:
+    table = _table("NODE", "CARD", "MODEL", "CORE", "MEMORY", "PODS", "STATUS")
+    for node in nodes:
+        if node.problem:
+            _add(table, node.name, "-", "-", "-", "-", "-", node.problem)
+        for card in node.cards:
+            booked, size = card.booked_memory_bytes, card.memory_bytes
+            memory = f"{format_size(booked)} / {format_size(size)}"
+            _add(
+                table,
+                node.name,
+                card.minor,
+                card.model or "-",
+                _bar(card.booked_core, WHOLE_CARD, f"{card.booked_core}%", ascii_only=ascii_only),
+                _bar(booked, size, memory, ascii_only=ascii_only),
+                len(card.pods),
+                _condition(card),
+            )
+    return table
+
+
+def pods_table(pods: Sequence[PodReport]) -> Table:
+    table = _table("NAMESPACE", "POD", "CONTAINER", "NODE", "CARDS", "CORE", "MEMORY", "STATUS")
+    for pod in pods:
+        status = f"{pod.status}: {pod.problem}" if pod.problem else pod.status
+        node = pod.node or "-"
+        if not pod.containers:
+            _add(table, pod.namespace, pod.name, "-", node, "-", "-", "-", status)
+        for one in pod.containers:
+            name = one.name if one.role == "app" else f"{one.name} ({one.role})"
+            cards = ",".join(map(str, one.cards)) or "-"
+            memory = "all" if one.memory_bytes is None else format_size(one.memory_bytes)
+            _add(table, pod.namespace, pod.name, name, node, cards, f"{one.core}%", memory, status)
+    return table
