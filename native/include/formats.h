@@ -76,7 +76,7 @@ enum {
 };
 
 struct vcuda_turn_slot {
-    uint32_t bell; /* never written; waiters sleep on this futex word of their own slot */
+    uint32_t bell; /* a futex word that the owner sleeps on; others add 1 to wake it */
     uint16_t version;
     uint16_t state;
     int64_t rank;       /* the earliest goes next */

@@ -11,18 +11,27 @@ enum {
     SIM_MAX_STREAMS = 40,  /* hardware queues of one client; further streams share them */
     SIM_QUEUE_DEPTH = 1024,
     SIM_MAX_XIDS = 64,
-    SIM_MAX_LIMITS = 128
+    SIM_MAX_LIMITS = 128,
+    SIM_MAX_MEETINGS = 16
 };
 
-enum { SIM_OP_WORK = 1, SIM_OP_MARK = 2, SIM_OP_WAIT = 3, SIM_OP_HOST = 4 };
-enum { SIM_FOREVER = -1 };
+enum {
+    SIM_OP_WORK = 1,   /* `value` nanoseconds of card time are left */
+    SIM_OP_MARK = 2,   /* an event */
+    SIM_OP_WAIT = 3,   /* until stream `other` has finished `value` operations */
+    SIM_OP_HOST = 4,   /* until the host sets `value` */
+    SIM_OP_ARRIVE = 5, /* counts itself in at meeting `other`, then becomes SIM_OP_MEET */
+    SIM_OP_MEET = 6    /* keeps the card busy until `value` have arrived, as NCCL's kernels do */
+};
 
 struct sim_op {
     uint32_t kind;
-    uint32_t other_stream; /* SIM_OP_WAIT: until that stream has finished `value` operations */
-    int64_t value;         /* SIM_OP_WORK: card time left, or SIM_FOREVER until released */
-    int64_t time;          /* when it was queued, and then when it finished */
+    uint32_t other;
+    int64_t value;
+    int64_t finished_at;
 };
+
+enum { SIM_CLIENT_UNUSED = 0, SIM_CLIENT_RUNNING = 1, SIM_CLIENT_ENDED = 2 };
 
 struct sim_stream {
     uint64_t queued;
@@ -32,7 +41,7 @@ struct sim_stream {
 /* One process on one card. It is alive while it holds a POSIX lock on this struct's first byte,
  * which also tells a reader its PID in the reader's own namespace. */
 struct sim_client {
-    uint32_t state;    /* 0 never used, 1 running, 2 ended; an ended client keeps its counts */
+    uint32_t state;    /* an ended client keeps its counts until the slot is needed */
     int32_t host_pid;  /* 0 until the client, or a reader, is in the node's PID namespace */
     uint32_t contexts; /* NVML lists it while there is one */
     uint32_t unused;
@@ -70,7 +79,9 @@ struct sim_card {
     /* The card is run lazily: whoever looks at it first advances it to the present. */
     int64_t time;
     int64_t slice_ends;
+    int64_t switch_ends;
     int64_t sampled_at;
+    int64_t reaped_at;
     uint32_t resident; /* the client whose context is on the card */
     uint32_t percent[2];
     uint32_t unused;
@@ -98,9 +109,11 @@ struct sim_model {
     uint32_t zero_cost;     /* work is accepted and dropped, to time an interposer alone */
     uint32_t local_pids;    /* NVML gives a container its own PIDs, with no memory, as r560 did */
     uint32_t survives_fork; /* a forked child may use CUDA, which NVIDIA's driver forbids */
+    uint32_t eager_events;  /* an idle stream's event is stamped without waiting for the card */
     uint32_t no_process_utilization;
     int32_t nvml_error; /* every NVML call returns this */
     uint32_t driver_major;
+    uint32_t unused;
 };
 
 /* The queues follow this struct in the file: [card][client][stream][SIM_QUEUE_DEPTH] of sim_op. */
@@ -110,6 +123,7 @@ struct sim_node {
     uint64_t size;
     uint64_t pid_namespace;
     struct sim_model model;
+    int64_t meetings[SIM_MAX_MEETINGS];
     uint64_t xid_count;
     struct sim_xid xids[SIM_MAX_XIDS];
     struct sim_card cards[SIM_MAX_CARDS];

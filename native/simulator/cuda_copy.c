@@ -1,0 +1,67 @@
+/* Copies and memsets. Those within the card keep it busy; those to or from the host do not. */
+#include "cuda_driver.h"
+
+#define BYTES_PER_NANOSECOND 500
+#define HOST_BYTES_PER_NANOSECOND 20
+
+static CUresult on_card(uint64_t bytes, CUstream stream) {
+    ENTER_STREAM(stream);
+    return submit_work(stream, 2 * MICROSECOND + (int64_t)(bytes / BYTES_PER_NANOSECOND));
+}
+
+/* Modelled as a copy from pageable memory: the host waits for the stream, then for the bus. */
+static CUresult with_host(uint64_t bytes, CUstream stream) {
+    ENTER_STREAM(stream);
+    if (stream->capture)
+        return submit_work(stream, 0);
+    TRY(check_legacy_use(stream));
+    await(stream->last);
+    driver_pause((int64_t)(bytes / HOST_BYTES_PER_NANOSECOND));
+    return CUDA_SUCCESS;
+}
+
+static CUresult unified(CUdeviceptr to, CUdeviceptr from, uint64_t bytes, CUstream stream) {
+    unsigned type;
+    bool within = !cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, to) &&
+                  !cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, from);
+    return within ? on_card(bytes, stream) : with_host(bytes, stream);
+}
+
+static CUresult planar(const CUDA_MEMCPY2D *copy, CUstream stream) {
+    REQUIRE(copy);
+    bool host =
+        copy->srcMemoryType == CU_MEMORYTYPE_HOST || copy->dstMemoryType == CU_MEMORYTYPE_HOST;
+    return (host ? with_host : on_card)(copy->WidthInBytes * copy->Height, stream);
+}
+
+/* Defines a blocking and an asynchronous call, each with its per-thread form. */
+#define COPY(name, suffix, parameters, arguments, action)                                          \
+    STREAM_API(name##Async##suffix, (UNWRAP parameters, CUstream stream),                          \
+               (UNWRAP arguments, stream)) {                                                       \
+        return action;                                                                             \
+    }                                                                                              \
+    COPY_BLOCKING(name, suffix, suffix, parameters, arguments)
+#define COPY_BLOCKING(name, suffix, async_suffix, parameters, arguments)                           \
+    API(name##suffix, UNWRAP parameters) {                                                         \
+        return name##Async##async_suffix(UNWRAP arguments, NULL);                                  \
+    }                                                                                              \
+    PER_THREAD(name##suffix, _ptds, parameters, arguments)
+#define MEMSET(name, type)                                                                         \
+    STREAM_API(name##Async, (CUdeviceptr to, type value, size_t count, CUstream stream),           \
+               (to, value, count, stream)) {                                                       \
+        return to ? on_card(count * sizeof value, stream) : CUDA_ERROR_INVALID_VALUE;              \
+    }                                                                                              \
+    COPY_BLOCKING(name, _v2, , (CUdeviceptr to, type value, size_t count), (to, value, count))
+
+COPY(cuMemcpy, , (CUdeviceptr to, CUdeviceptr from, size_t bytes), (to, from, bytes),
+     unified(to, from, bytes, stream))
+COPY(cuMemcpyDtoD, _v2, (CUdeviceptr to, CUdeviceptr from, size_t bytes), (to, from, bytes),
+     to &&from ? on_card(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
+COPY(cuMemcpyHtoD, _v2, (CUdeviceptr to, const void *from, size_t bytes), (to, from, bytes),
+     to &&from ? with_host(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
+COPY(cuMemcpyDtoH, _v2, (void *to, CUdeviceptr from, size_t bytes), (to, from, bytes),
+     to &&from ? with_host(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
+COPY(cuMemcpy2D, _v2, (const CUDA_MEMCPY2D *copy), (copy), planar(copy, stream))
+MEMSET(cuMemsetD8, unsigned char)
+MEMSET(cuMemsetD16, unsigned short)
+MEMSET(cuMemsetD32, unsigned)

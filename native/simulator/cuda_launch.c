@@ -1,0 +1,180 @@
+/* Modules and launches. A kernel's name says what it does:
+ *   spin...(u64 nanoseconds)      keeps the card busy for that long
+ *   meet...(u64 place, u64 count) keeps it busy until `count` kernels have arrived at `place`
+ * Any other runs for 10 microseconds. Of a PTX module, the sizes of `.global` arrays and of the
+ * largest `.local` one are honoured; the latter grows the stacks at the first launch. */
+#include "cuda_driver.h"
+#include <stdio.h>
+
+#define OTHER_KERNEL (10 * MICROSECOND)
+#define LONGEST_MODULE_FILE (1 << 20)
+
+struct CUmod_st {
+    CUcontext context;
+    uint64_t bytes, stack_bytes;
+    char *text;
+};
+
+struct CUfunc_st {
+    CUmodule module;
+    bool spins, meets;
+    uint64_t legacy_parameters[2];
+};
+
+/* The total, or the largest, of the `[size]` after each mention of a state space. */
+static uint64_t declared(const char *text, const char *space, bool total) {
+    uint64_t found = 0;
+    for (const char *at = text; (at = strstr(at, space)); at++) {
+        const char *bracket = at + strcspn(at, "[;\n");
+        uint64_t size = *bracket == '[' ? strtoull(bracket + 1, NULL, 10) : 0;
+        found = total ? found + size : size > found ? size : found;
+    }
+    return found;
+}
+
+API(cuModuleLoadData, CUmodule *module, const void *image) {
+    ENTER_CONTEXT(context);
+    REQUIRE(module && image);
+    uint64_t bytes = node->model.module_bytes + round_up(declared(image, ".global ", true), PAGE);
+    TRY(context_take(context, bytes));
+    *module = zeroed(sizeof **module);
+    **module = (struct CUmod_st){context, bytes, declared(image, ".local ", false), strdup(image)};
+    return CUDA_SUCCESS;
+}
+
+API(cuModuleLoadDataEx, CUmodule *module, const void *image, unsigned count, CUjit_option *options,
+    void **values) {
+    REQUIRE(!count || (options && values));
+    return cuModuleLoadData(module, image);
+}
+
+API(cuModuleLoadFatBinary, CUmodule *module, const void *image) {
+    return cuModuleLoadData(module, image);
+}
+
+API(cuModuleLoad, CUmodule *module, const char *path) {
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return CUDA_ERROR_FILE_NOT_FOUND;
+    char *text = zeroed(LONGEST_MODULE_FILE + 1);
+    size_t length = fread(text, 1, LONGEST_MODULE_FILE, file);
+    fclose(file);
+    CUresult result = cuModuleLoadData(module, length ? text : NULL);
+    free(text);
+    return result;
+}
+
+API(cuModuleUnload, CUmodule module) {
+    ENTER();
+    REQUIRE(module && module->context->alive);
+    context_return(module->context, module->bytes);
+    free(module->text);
+    free(module);
+    return CUDA_SUCCESS;
+}
+
+API(cuModuleGetFunction, CUfunction *function, CUmodule module, const char *name) {
+    ENTER();
+    REQUIRE(function && module && name);
+    if (strstr(module->text, ".entry") && !strstr(module->text, name))
+        return CUDA_ERROR_NOT_FOUND;
+    *function = zeroed(sizeof **function);
+    **function = (struct CUfunc_st){
+        .module = module, .spins = !strncmp(name, "spin", 4), .meets = !strncmp(name, "meet", 4)};
+    return CUDA_SUCCESS;
+}
+
+CUresult kernel_work(CUfunction function, void **parameters, struct sim_op *op) {
+    if (!function)
+        return CUDA_ERROR_INVALID_HANDLE;
+    REQUIRE(parameters || !(function->spins || function->meets));
+    TRY(grow_stacks(function->module->context, function->module->stack_bytes));
+    *op = (struct sim_op){.kind = SIM_OP_WORK, .value = OTHER_KERNEL};
+    if (function->spins)
+        op->value = *(int64_t *)parameters[0];
+    if (function->meets)
+        *op = (struct sim_op){SIM_OP_ARRIVE, *(uint64_t *)parameters[0] % SIM_MAX_MEETINGS,
+                              *(int64_t *)parameters[1], 0};
+    return CUDA_SUCCESS;
+}
+
+static CUresult submit(CUstream stream, struct sim_op op) {
+    if (stream->capture) {
+        CUgraph graph;
+        TRY(capture_graph(stream, &graph));
+        REQUIRE(op.kind == SIM_OP_WORK);
+        graph_add_work(graph, op.value);
+        return CUDA_SUCCESS;
+    }
+    host_work(node->model.zero_cost ? 0 : node->model.launch_ns);
+    return enqueue(stream, op);
+}
+
+CUresult submit_work(CUstream stream, int64_t duration) {
+    return submit(stream, (struct sim_op){.kind = SIM_OP_WORK, .value = duration});
+}
+
+static CUresult launch(CUfunction function, bool has_threads, CUstream stream, void **parameters) {
+    if (node && node->model.zero_cost)
+        return CUDA_SUCCESS;
+    ENTER_STREAM(stream);
+    REQUIRE(has_threads);
+    struct sim_op op;
+    TRY(kernel_work(function, parameters, &op));
+    if (function->module->context != stream->context)
+        return CUDA_ERROR_INVALID_HANDLE;
+    return submit(stream, op);
+}
+
+#define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz
+
+STREAM_API(cuLaunchKernel,
+           (CUfunction function, SHAPE, unsigned shared, CUstream stream, void **parameters,
+            void **extra),
+           (function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)) {
+    (void)shared, (void)extra;
+    return launch(function, gx && gy && gz && bx && by && bz, stream, parameters);
+}
+
+STREAM_API(cuLaunchCooperativeKernel,
+           (CUfunction function, SHAPE, unsigned shared, CUstream stream, void **parameters),
+           (function, gx, gy, gz, bx, by, bz, shared, stream, parameters)) {
+    return cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, NULL);
+}
+
+STREAM_API(cuLaunchKernelEx,
+           (const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra),
+           (config, function, parameters, extra)) {
+    (void)extra;
+    REQUIRE(config);
+    return launch(function, config->gridDimX && config->blockDimX, config->hStream, parameters);
+}
+
+API(cuLaunchCooperativeKernelMultiDevice, CUDA_LAUNCH_PARAMS *list, unsigned count,
+    unsigned flags) {
+    (void)flags;
+    REQUIRE(list && count);
+    for (const CUDA_LAUNCH_PARAMS *item = list; item < list + count; item++)
+        TRY(launch(item->function, item->gridDimX, item->hStream, item->kernelParams));
+    return CUDA_SUCCESS;
+}
+
+API(cuParamSetv, CUfunction function, int offset, void *value, unsigned size) {
+    REQUIRE(function && offset >= 0 && offset + size <= sizeof function->legacy_parameters);
+    memcpy((char *)function->legacy_parameters + offset, value, size);
+    return CUDA_SUCCESS;
+}
+
+API(cuLaunchGridAsync, CUfunction function, int width, int height, CUstream stream) {
+    REQUIRE(function);
+    void *parameters[] = {&function->legacy_parameters[0], &function->legacy_parameters[1]};
+    return launch(function, width > 0 && height > 0, stream, parameters);
+}
+
+API(cuLaunchGrid, CUfunction function, int width, int height) {
+    return cuLaunchGridAsync(function, width, height, NULL);
+}
+
+API(cuLaunch, CUfunction function) {
+    return cuLaunchGridAsync(function, 1, 1, NULL);
+}

@@ -1,0 +1,229 @@
+/* Streams: queueing work on the card, and waiting for it. */
+#include "cuda_driver.h"
+
+/* A real driver spins while it waits. This one sleeps until the end is this near. */
+#define SPIN (120 * MICROSECOND)
+#define SHORTEST_SLEEP (10 * MICROSECOND)
+#define BLOCKED_POLL (50 * MICROSECOND)
+
+__thread bool per_thread_default;
+static __thread CUstream own_streams[SIM_MAX_CARDS];
+
+CUstream new_stream(CUcontext context, bool blocking) {
+    struct device *device = context->device;
+    uint32_t queue = 0;
+    for (uint32_t other = 1; other < SIM_MAX_STREAMS; other++)
+        if (device->streams_on[other] < device->streams_on[queue])
+            queue = other;
+    device->streams_on[queue]++;
+    CUstream stream = zeroed(sizeof *stream); /* kept for ever, to recognise a stale handle */
+    *stream = (struct CUstream_st){.context = context,
+                                   .generation = context->generation,
+                                   .blocking = blocking,
+                                   .last = {device, queue, 0}};
+    LIST_INSERT_HEAD(&context->streams, stream, in_context);
+    return stream;
+}
+
+void drop_stream(CUstream stream) {
+    stream->last.device->streams_on[stream->last.queue]--;
+    LIST_REMOVE(stream, in_context);
+    stream->generation = 0;
+}
+
+CUresult resolve_stream(CUstream *stream) {
+    bool own = *stream == CU_STREAM_PER_THREAD || (!*stream && per_thread_default);
+    if (!own && *stream && *stream != CU_STREAM_LEGACY) {
+        if (!(*stream)->generation)
+            abort(); /* a real driver would read freed memory */
+        return CUDA_SUCCESS;
+    }
+    CUcontext context;
+    TRY(current_context(&context));
+    CUstream *mine = &own_streams[ordinal_of(context->device)];
+    if (own && (!*mine || (*mine)->context != context || !(*mine)->generation))
+        *mine = new_stream(context, true);
+    *stream = own ? *mine : context->legacy;
+    return CUDA_SUCCESS;
+}
+
+static struct sim_stream *queue_of(struct position position) {
+    return &position.device->client->streams[position.queue];
+}
+
+/* A lower bound on the time until `position` is reached; 0 once it is. */
+static int64_t time_until(struct position position, bool *running) {
+    struct sim_card *card = position.device->card;
+    struct sim_client *client = position.device->client;
+    if (!position.count || queue_of(position)->finished >= position.count)
+        return 0;
+    int64_t left = 0;
+    bool meets = false, blocked = false;
+    card_enter(card);
+    for (uint64_t index = queue_of(position)->finished; index < position.count; index++) {
+        const struct sim_op *op = client_op(card, client, position.queue, index);
+        left += op->kind == SIM_OP_WORK ? op->value + 1 : 1;
+        meets |= op->kind == SIM_OP_MEET;
+        blocked |= op->kind != SIM_OP_WORK && op->kind != SIM_OP_MARK;
+    }
+    *running = !blocked &&
+               (&card->clients[card->resident] == client || !card->clients[card->resident].active);
+    card_leave(card);
+    /* The kernel that this one waits for may be on a card that nobody is looking at. */
+    for (uint32_t index = 0; meets && index < node->card_count; index++) {
+        card_enter(&node->cards[index]);
+        card_leave(&node->cards[index]);
+    }
+    return left && blocked ? left + BLOCKED_POLL : left;
+}
+
+bool reached(struct position position) {
+    bool running;
+    return !time_until(position, &running);
+}
+
+void await(struct position position) {
+    bool running;
+    for (int64_t left; (left = time_until(position, &running));) {
+        if (left > SPIN + SHORTEST_SLEEP)
+            driver_pause(left - SPIN);
+        else
+            driver_pause(running ? 0 : SHORTEST_SLEEP);
+    }
+}
+
+void await_context(CUcontext context) {
+    struct device *device = context->device;
+    uint64_t counts[SIM_MAX_STREAMS];
+    for (uint32_t queue = 0; queue < SIM_MAX_STREAMS; queue++)
+        counts[queue] = device->client->streams[queue].queued;
+    for (uint32_t queue = 0; queue < SIM_MAX_STREAMS; queue++)
+        await((struct position){device, queue, counts[queue]});
+}
+
+static void append(CUstream stream, struct sim_op op) {
+    struct device *device = stream->last.device;
+    struct sim_stream *queue = queue_of(stream->last);
+    while (queue->queued - queue->finished >= SIM_QUEUE_DEPTH)
+        await((struct position){device, stream->last.queue, queue->finished + SIM_QUEUE_DEPTH / 8});
+    release_mark(device, stream->last.queue, queue->queued);
+    card_enter(device->card);
+    bool instant =
+        op.kind == SIM_OP_MARK && node->model.eager_events && queue->finished == queue->queued;
+    op.finished_at = device->card->time;
+    *client_op(device->card, device->client, stream->last.queue, queue->queued) = op;
+    stream->last.count = ++queue->queued;
+    if (instant)
+        queue->finished++;
+    else
+        device->client->active |= (uint64_t)1 << stream->last.queue;
+    card_leave(device->card);
+}
+
+CUresult wait_in_stream(CUstream stream, struct position position) {
+    if (position.device != stream->last.device)
+        await(position); /* the model has no waits between cards, so the host does it */
+    else if (position.queue != stream->last.queue && queue_of(position)->finished < position.count)
+        append(stream, (struct sim_op){SIM_OP_WAIT, position.queue, (int64_t)position.count, 0});
+    return CUDA_SUCCESS;
+}
+
+CUresult enqueue(CUstream stream, struct sim_op op) {
+    TRY(check_legacy_use(stream));
+    if (node->model.zero_cost)
+        return CUDA_SUCCESS;
+    if (stream->last.device->card->lost)
+        return CUDA_ERROR_UNKNOWN;
+    /* The legacy stream and the blocking streams wait for each other. */
+    CUstream other, legacy = stream->context->legacy;
+    LIST_FOREACH (other, &stream->context->streams, in_context)
+        if (stream == legacy ? other->blocking : stream->blocking && other == legacy)
+            wait_in_stream(stream, other->last);
+    append(stream, op);
+    return CUDA_SUCCESS;
+}
+
+API(cuStreamCreate, CUstream *stream, unsigned flags) {
+    ENTER_CONTEXT(context);
+    REQUIRE(stream && flags <= CU_STREAM_NON_BLOCKING);
+    *stream = new_stream(context, flags == CU_STREAM_DEFAULT);
+    return CUDA_SUCCESS;
+}
+
+API(cuStreamCreateWithPriority, CUstream *stream, unsigned flags, int priority) {
+    (void)priority;
+    return cuStreamCreate(stream, flags);
+}
+
+API(cuStreamDestroy_v2, CUstream stream) {
+    REQUIRE((uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD);
+    ENTER_STREAM(stream);
+    drop_stream(stream);
+    return CUDA_SUCCESS;
+}
+
+API(cuStreamDestroy, CUstream stream) {
+    return cuStreamDestroy_v2(stream);
+}
+
+STREAM_API(cuStreamGetCtx, (CUstream stream, CUcontext *context), (stream, context)) {
+    ENTER_STREAM(stream);
+    REQUIRE(context);
+    *context = stream->context;
+    return CUDA_SUCCESS;
+}
+
+static CUresult check_may_wait(CUstream stream) {
+    TRY(check_not_capturing(stream));
+    TRY(check_legacy_use(stream));
+    return unsafe_during_capture();
+}
+
+STREAM_API(cuStreamQuery, (CUstream stream), (stream)) {
+    ENTER_STREAM(stream);
+    TRY(check_may_wait(stream));
+    return reached(stream->last) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+STREAM_API(cuStreamSynchronize, (CUstream stream), (stream)) {
+    ENTER_STREAM(stream);
+    TRY(check_may_wait(stream));
+    await(stream->last);
+    pools_release_excess();
+    return CUDA_SUCCESS;
+}
+
+struct callback {
+    CUhostFn function;
+    void *data;
+    struct position position;
+};
+
+static void *run_callback(void *argument) {
+    struct callback *callback = argument;
+    struct position at = callback->position;
+    CUresult entered = driver_enter();
+    await((struct position){at.device, at.queue, at.count - 1});
+    driver_leave(&entered);
+    callback->function(callback->data);
+    card_enter(at.device->card);
+    client_op(at.device->card, at.device->client, at.queue, at.count - 1)->value = 1;
+    card_leave(at.device->card);
+    free(callback);
+    return NULL;
+}
+
+STREAM_API(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data),
+           (stream, function, data)) {
+    ENTER_STREAM(stream);
+    if (stream->capture || node->model.zero_cost)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    TRY(enqueue(stream, (struct sim_op){.kind = SIM_OP_HOST}));
+    struct callback *callback = zeroed(sizeof *callback);
+    *callback = (struct callback){function, data, stream->last};
+    pthread_t thread;
+    if (pthread_create(&thread, NULL, run_callback, callback))
+        abort();
+    pthread_detach(thread);
+    return CUDA_SUCCESS;
+}
