@@ -105,6 +105,27 @@ class PodRequest(NamedTuple):
     policy: str | None = None  # the pod's own choice of placement policy
     cpu: int = 0  # thousandths of a CPU, for the whole pod
     ram: int = 0  # bytes of host memory, for the whole pod
+    one_card: bool = False  # whether all its containers must share a card
+    memory_unit: int = 0  # where the pod counts memory in its node's unit: the one assumed here
+
+    def in_unit(self, memory_unit: int) -> "PodRequest":
+        """The request as a node with this unit takes it."""
+        if not (self.memory_unit and memory_unit) or memory_unit == self.memory_unit:
+            return self
+        containers = tuple(
+            container._replace(memory=container.memory // self.memory_unit * memory_unit)
+            for container in self.containers
+        )
+        return self._replace(containers=containers, memory_unit=memory_unit)
+
+    def merged(self) -> "PodRequest":
+        """If its containers must share a card: the pod as one container of their peak."""
+        if not self.one_card or len(self.containers) < 2:
+            return self
+        groups = list(phases((container.role, container) for container in self.containers))
+        core = max(sum(container.core for container in group) for group in groups)
+        memory = max(sum(container.memory for container in group) for group in groups)
+        return self._replace(containers=(ContainerRequest("", core, memory),))
 
 
 class ResourceNames(NamedTuple):

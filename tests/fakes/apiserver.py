@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _PATH = re.compile(
     r"/(?:api/v1|apis/[^/]+/v1)(?:/namespaces/(?P<namespace>[^/]+))?"
-    r"/(?P<kind>\w+)(?:/(?P<name>[^/]+))?(?P<binding>/binding)?"
+    r"/(?P<kind>\w+)(?:/(?P<name>[^/]+))?(?:(?P<binding>/binding)|/status)?"
 )
 
 

@@ -1,12 +1,25 @@
-"""From Kubernetes objects to dialect-free requests and cards."""
+"""From Kubernetes objects to dialect-free requests and cards, and from placements back.
 
+Callers need not know which dialect a pod spoke. `memory_unit` is the node's unit of gpu-mem.
+"""
+
+import time
+from collections.abc import Sequence
 from math import ceil
 
 from vcuda.cards import CARDS_ANNOTATION, Card, decode_cards
-from vcuda.dialects import tencent
+from vcuda.dialects import gpushare, tencent
+from vcuda.dialects.gpushare import DEFAULT_MEMORY_UNIT
 from vcuda.kube.objects import Node, Pod
 from vcuda.placement import POLICY_NAMES
-from vcuda.requests import ANY_CARD, CardSelector, InvalidRequestError, PodRequest
+from vcuda.requests import (
+    ANY_CARD,
+    WHOLE_CARD,
+    CardSelector,
+    InvalidRequestError,
+    Placement,
+    PodRequest,
+)
 
 POLICY = "vcuda.io/policy"
 MODELS = "vcuda.io/card-models"
@@ -18,12 +31,18 @@ MAX_GPU_CONTAINERS = 64
 MAX_SELECTOR_LENGTH = 4096
 
 
-def read_amounts(pod: Pod) -> PodRequest:
+def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
     """What the pod's spec asks for. Unlike annotations, nobody can edit that once it runs.
 
     `containers` is empty for a pod without a GPU. Raises InvalidRequestError.
     """
     containers = tencent.container_requests(pod)
+    shared = gpushare.container_requests(pod, memory_unit)
+    if containers and shared:
+        raise InvalidRequestError(
+            f"the pod asks for both {gpushare.MEMORY} and {tencent.CORE}; use one of them"
+        )
+    containers = containers or shared
     if len(containers) > MAX_GPU_CONTAINERS:
         raise InvalidRequestError(
             f"{len(containers)} containers ask for a GPU; use at most {MAX_GPU_CONTAINERS} in a pod"
@@ -32,15 +51,17 @@ def read_amounts(pod: Pod) -> PodRequest:
         cpu, ram = ceil(pod.requested("cpu") * 1000), ceil(pod.requested("memory"))
     except ValueError as error:
         raise InvalidRequestError(f"{error}; correct the pod's cpu and memory") from error
-    return PodRequest(containers, cpu=cpu, ram=ram)
+    request = PodRequest(containers, cpu=cpu, ram=ram)
+    return request._replace(one_card=True, memory_unit=memory_unit) if shared else request
 
 
-def read_request(pod: Pod) -> PodRequest:
+def read_request(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
     """The amounts, with the wishes in the pod's annotations. Raises InvalidRequestError."""
-    request = read_amounts(pod)
+    request = read_amounts(pod, memory_unit)
     if not request.containers:
         return request
     tencent.core_limit(pod)  # a bad one is better refused here than on the node
+    tencent.check_record_version(pod)
     policy = pod.metadata.annotations.get(POLICY)
     if policy is not None and policy not in POLICY_NAMES:
         raise InvalidRequestError(
@@ -60,7 +81,54 @@ def _names(pod: Pod, key: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
+def core_limit(pod: Pod) -> int | None:
+    """The percent that the pod's slices may burst to, if any. Raises InvalidRequestError."""
+    return tencent.core_limit(pod) or (WHOLE_CARD if gpushare.is_spoken_by(pod) else None)
+
+
+def recorded_placement(pod: Pod) -> Placement:
+    """The cards that the pod's annotations name, leaving out what is absent or unreadable.
+
+    Anyone can write these, so check the result with `placement.misfit` before following it.
+    """
+    return (gpushare if gpushare.is_spoken_by(pod) else tencent).recorded_placement(pod)
+
+
+def is_assigned(pod: Pod) -> bool:
+    """Whether the pod's annotations say that the node has given it its cards."""
+    return (gpushare if gpushare.is_spoken_by(pod) else tencent).is_assigned(pod)
+
+
+def scheduler_annotations(
+    pod: Pod, request: PodRequest, node: str, placement: Placement, cards: Sequence[Card], now: int
+) -> dict[str, str]:
+    """What the extender records when it has chosen. `request` is in the node's unit."""
+    if gpushare.is_spoken_by(pod):
+        return gpushare.annotations(request, _only_card(placement, cards), now, assigned=False)
+    return tencent.scheduler_annotations(pod, node, placement, now)
+
+
+def node_annotations(
+    pod: Pod, placement: Placement, cards: Sequence[Card], memory_unit: int = DEFAULT_MEMORY_UNIT
+) -> dict[str, str]:
+    """What the node records when it has given the cards. Once written, a repeat adds nothing."""
+    if not gpushare.is_spoken_by(pod):
+        return tencent.node_annotations(pod, placement)
+    request, card = read_amounts(pod, memory_unit), _only_card(placement, cards)
+    record = gpushare.annotations(request, card, time.time_ns(), assigned=True)
+    if gpushare.is_assigned(pod):
+        del record[gpushare.ASSUME_TIME]
+    return record
+
+
+def _only_card(placement: Placement, cards: Sequence[Card]) -> Card:
+    (minor,) = next(iter(placement.values()))
+    return next((card for card in cards if card.minor == minor), Card(minor=minor, size=0))
+
+
 def read_cards(node: Node) -> tuple[Card, ...]:
     """The cards that the node publishes, or equal ones from its capacity. Raises UserError."""
     published = node.metadata.annotations.get(CARDS_ANNOTATION)
-    return tencent.cards_from_capacity(node) if published is None else decode_cards(published)
+    if published is not None:
+        return decode_cards(published)
+    return tencent.cards_from_capacity(node) or gpushare.cards_from_capacity(node)

@@ -5,7 +5,8 @@ import re
 import msgspec
 
 from vcuda.cards import Card, equal_cards
-from vcuda.kube.objects import Container, Node, Pod, quantity
+from vcuda.dialects.amounts import limit_of, parse_minors
+from vcuda.kube.objects import Node, Pod, quantity
 from vcuda.requests import (
     WHOLE_CARD,
     ContainerRequest,
@@ -32,11 +33,12 @@ MODEL_LABEL = "gaia.tencent.com/gpu-model"
 INIT_CARDS = "vcuda.io/init-cards"
 INIT_CARDS_VERSION = 1
 
-_MINORS = re.compile(r" *[0-9]{1,3} *(, *[0-9]{1,3} *){0,63}")
 
-
-class _InitCards(msgspec.Struct):
+class _Versioned(msgspec.Struct):
     version: int
+
+
+class _InitCards(_Versioned):
     containers: dict[str, tuple[int, ...]]
 
 
@@ -44,26 +46,11 @@ def container_requests(pod: Pod) -> tuple[ContainerRequest, ...]:
     """The pod's GPU containers in start order. Raises InvalidRequestError."""
     found = []
     for role, container in pod.containers_in_start_order():
-        core, units = _amount(container, CORE), _amount(container, MEMORY)
+        core, units = limit_of(container, CORE), limit_of(container, MEMORY)
         if core or units:
             found.append(ContainerRequest(container.name, core, units * MEMORY_UNIT, role))
             validate(found[-1], NAMES)
     return tuple(found)
-
-
-def _amount(container: Container, resource: str) -> int:
-    value = container.resources.limits.get(resource)
-    if value is None:
-        return 0
-    try:
-        amount = quantity(value)
-        if amount == int(amount):
-            return int(amount)
-    except ValueError:
-        pass
-    raise InvalidRequestError(
-        f"container {container.name} asks for {resource} {str(value)[:40]!r}; use a whole number"
-    )
 
 
 def core_limit(pod: Pod) -> int | None:
@@ -86,9 +73,8 @@ def recorded_placement(pod: Pod) -> Placement:
     annotations = pod.metadata.annotations
     placement = _init_cards(pod) if INIT_CARDS in annotations else {}
     for index, container in enumerate(pod.spec.containers):
-        text = annotations.get(f"{CARDS_PREFIX}{index}", "")
-        if _MINORS.fullmatch(text):
-            placement[container.name] = tuple(map(int, text.split(",")))
+        if minors := parse_minors(annotations.get(f"{CARDS_PREFIX}{index}", "")):
+            placement[container.name] = minors
     return placement
 
 
@@ -101,6 +87,21 @@ def _init_cards(pod: Pod) -> dict[str, tuple[int, ...]]:
         return {}
     names = {container.name for container in pod.spec.init_containers}
     return {name: minors for name, minors in record.containers.items() if name in names}
+
+
+def check_record_version(pod: Pod) -> None:
+    """Raises InvalidRequestError if another release wrote a record that this one cannot read."""
+    if INIT_CARDS not in pod.metadata.annotations:
+        return
+    try:
+        version = msgspec.json.decode(pod.metadata.annotations[INIT_CARDS], type=_Versioned).version
+    except (msgspec.DecodeError, RecursionError):
+        return
+    if version != INIT_CARDS_VERSION:
+        raise InvalidRequestError(
+            f"annotation {INIT_CARDS} has format version {version} and this release reads "
+            f"{INIT_CARDS_VERSION}; run the same release of gpu-admission and gpu-manager"
+        )
 
 
 def recorded_node(pod: Pod) -> str:
@@ -118,8 +119,12 @@ def is_assigned(pod: Pod) -> bool:
 
 def scheduler_annotations(pod: Pod, node: str, placement: Placement, now_ns: int) -> dict[str, str]:
     """What the extender records when it has chosen."""
-    choice = {PREDICATE_NODE: node, PREDICATE_TIME: str(now_ns), ASSIGNED: "false"}
-    return _card_annotations(pod, placement) | choice
+    return _card_annotations(pod, placement) | claim(node, now_ns) | {ASSIGNED: "false"}
+
+
+def claim(node: str, now_ns: int) -> dict[str, str]:
+    """What charges a pod to a node before it is bound."""
+    return {PREDICATE_NODE: node, PREDICATE_TIME: str(now_ns)}
 
 
 def node_annotations(pod: Pod, placement: Placement) -> dict[str, str]:

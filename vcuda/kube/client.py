@@ -101,6 +101,10 @@ def pod_path(namespace: str, name: str) -> str:
     return f"{pods_path(namespace)}/{quote(name, safe='')}"
 
 
+def config_maps_path(namespace: str) -> str:
+    return f"/api/v1/namespaces/{quote(namespace, safe='')}/configmaps"
+
+
 def node_path(name: str) -> str:
     return f"{NODES}/{quote(name, safe='')}"
 
@@ -200,6 +204,12 @@ class Client:
     ) -> Node:
         metadata = {"annotations": annotations or {}, "labels": labels or {}}
         return self.call("PATCH", node_path(name), Node, {"metadata": metadata})
+
+    def set_node_capacity(self, name: str, amounts: Mapping[str, int]) -> Node:
+        """State resources that no device plugin serves, as both capacity and allocatable."""
+        texts = {resource: str(amount) for resource, amount in amounts.items()}
+        status = {"capacity": texts, "allocatable": texts}
+        return self.call("PATCH", f"{node_path(name)}/status", Node, {"status": status})
 
     def record_event(
         self, about: Pod | Node, reason: str, message: str, *, source: str, warning: bool = True

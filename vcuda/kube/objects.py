@@ -150,6 +150,10 @@ class Pod(Object):
         return max(map(sum, phases(amounts))) + overhead
 
 
+class ConfigMap(Object):
+    data: dict[str, str] = {}
+
+
 class NodeAddress(_Fields):
     type: str = ""
     address: str = ""

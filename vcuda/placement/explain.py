@@ -14,7 +14,7 @@ Room = tuple[str, Card, Usage]
 
 def too_large(request: PodRequest, largest_card: int, most_cards: int) -> str | None:
     """Why the pod would not fit even an empty cluster, judging by size alone."""
-    for container in request.containers:
+    for container in request.merged().containers:
         if container.card_count > most_cards:
             return (
                 f"needs {container.card_count} cards on one node and the most that a node has is "
@@ -55,7 +55,7 @@ def why_no_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> str:
     ]
     if not rooms:
         return "accepts only cards that are unhealthy; see their nodes' events"
-    for container in request.containers:
+    for container in request.merged().containers:
         lack = _lack_of_cards if container.whole else _lack_of_slice
         if sentence := lack(container, rooms):
             return sentence

@@ -97,6 +97,8 @@ class Search:
         everywhere = {**placed, container.name: tuple(self._free)}
         after = booking(self._request, everywhere, self._cards)
         fitting = [c for c in self._cards if holds(self._free[c.minor], after[c.minor])]
+        if self._request.one_card and held:
+            fitting = [card for card in fitting if card.minor in held]
         if container.whole:
             groups = closest_groups(fitting, container.card_count, container.memory)
             self.steps += len(groups) * container.card_count
@@ -138,7 +140,10 @@ def misfit(
                 return f"card {minor} is unhealthy"
             if not request.selector.accepts(by_minor[minor]):
                 return f"card {minor} is not a model or UUID that the pod accepts"
-    for minor, wanted in booking(request, placement, cards).items():
+    booked = booking(request, placement, cards)
+    if request.one_card and len(booked) > 1:
+        return f"the pod needs one card and its record names {sorted(booked)}"
+    for minor, wanted in booked.items():
         free = free_on(by_minor[minor], used)
         if not holds(free, wanted):
             return f"card {minor} has {describe(free)} free and the pod needs {describe(wanted)}"
@@ -154,7 +159,7 @@ def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
         return "no card is of a model or UUID that the pod accepts"
     if not usable:
         return "every card that the pod accepts is unhealthy"
-    for container in request.containers:
+    for container in request.merged().containers:
         fitting = sum(holds(free_on(card, used), container.usage_of(card)) for card in usable)
         if fitting >= container.card_count:
             continue

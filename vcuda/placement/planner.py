@@ -44,7 +44,8 @@ class Plan:
     def __init__(self, fleet: Fleet, policy: Policy, request: PodRequest, rows: Ints) -> None:
         self._fleet = fleet
         self._policy = policy
-        self._request = request
+        self._request = request.merged()
+        self._names = [container.name for container in request.containers]
         self._rows = rows
         self._accepted = fleet.accepted(request.selector)
         self._obstacle = np.zeros(len(fleet), np.int64)  # 1 + the first container that cannot fit
@@ -136,7 +137,7 @@ class Plan:
         state = self._fleet.states[row]
         first, *others = self._request.containers
         if not others and not first.whole:
-            return {first.name: (state.cards[slot].minor,)}
+            return dict.fromkeys(self._names, (state.cards[slot].minor,))
         search = Search(self._request, state.cards, state.used, self._policy.card_order)
         placement = search.run()
         self._steps += search.steps

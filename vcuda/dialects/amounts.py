@@ -1,0 +1,29 @@
+"""The two notations that both dialects use."""
+
+import re
+
+from vcuda.kube.objects import Container, quantity
+from vcuda.requests import InvalidRequestError
+
+_MINORS = re.compile(r" *[0-9]{1,3} *(, *[0-9]{1,3} *){0,63}")
+
+
+def limit_of(container: Container, resource: str) -> int:
+    """Raises InvalidRequestError."""
+    value = container.resources.limits.get(resource)
+    if value is None:
+        return 0
+    try:
+        amount = quantity(value)
+        if amount == int(amount):
+            return int(amount)
+    except ValueError:
+        pass
+    raise InvalidRequestError(
+        f"container {container.name} asks for {resource} {str(value)[:40]!r}; use a whole number"
+    )
+
+
+def parse_minors(text: str) -> tuple[int, ...]:
+    """The cards in "1" or "2,3", and none for anything else."""
+    return tuple(map(int, text.split(","))) if _MINORS.fullmatch(text) else ()
