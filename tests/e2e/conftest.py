@@ -1,4 +1,8 @@
-"""Fixtures for tests on a real cluster. `tests/e2e/run` starts one and runs pytest inside it."""
+"""Fixtures for tests on a real cluster. `tests/e2e/run` starts one and runs pytest inside it.
+
+A test runs on current Kubernetes alone, unless it is marked `also_on_old_kubernetes` or
+`only_on_old_kubernetes`.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -7,7 +11,24 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.harness import Cluster, Daemon
+from tests.e2e.gpu_node import GpuNode
+from tests.e2e.harness import IS_OLD_KUBERNETES, Cluster, Daemon, skip_or_fail
+
+ALSO_OLD, ONLY_OLD = "also_on_old_kubernetes", "only_on_old_kubernetes"
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{ALSO_OLD}: runs on Kubernetes 1.17 as well")
+    config.addinivalue_line("markers", f"{ONLY_OLD}: runs on Kubernetes 1.17 alone")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    def belongs(item: pytest.Item) -> bool:
+        if item.get_closest_marker(ONLY_OLD):
+            return IS_OLD_KUBERNETES
+        return not IS_OLD_KUBERNETES or bool(item.get_closest_marker(ALSO_OLD))
+
+    items[:] = filter(belongs, items)
 
 
 @pytest.fixture(scope="session")
@@ -15,9 +36,8 @@ def running_cluster() -> Cluster:
     """For fixtures wider than one test; tests take `cluster`."""
     directory = os.environ.get("CLUSTER_INSIDE")
     if not directory:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("needs a real cluster: run `make e2e`")
-    return Cluster(Path(str(directory)))
+        skip_or_fail("needs a real cluster: run `make e2e`")
+    return Cluster(Path(directory))
 
 
 @pytest.fixture
@@ -42,3 +62,16 @@ def start_daemon(running_cluster: Cluster) -> Iterator[Callable[..., Daemon]]:
             return daemon
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def running_node(running_cluster: Cluster) -> Iterator[GpuNode]:
+    with GpuNode(running_cluster) as node:
+        yield node
+
+
+@pytest.fixture
+def node(running_node: GpuNode, cluster: Cluster) -> GpuNode:
+    """Both daemons on the real node, with two empty simulated cards of 16 GiB."""
+    running_node.use_manager()
+    return running_node

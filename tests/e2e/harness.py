@@ -6,8 +6,9 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
+import pytest
 import requests
 import yaml
 
@@ -19,16 +20,25 @@ SCRIPT = Path(__file__).parent / "cluster" / "cluster.sh"
 NODE = "node1"
 BUSYBOX_IMAGE = "localhost/busybox:test"
 GLIBC_IMAGE = "localhost/glibc:test"
+IS_OLD_KUBERNETES = os.environ.get("K8S_VERSION", "").startswith("1.17.")
 PODS = "/api/v1/namespaces/default/pods"
+
+
+def skip_or_fail(reason: str) -> NoReturn:
+    """For a test whose part is missing. CI must have every part."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def wait_for(what: str, probe: Callable[[], T | None], timeout: float = 90) -> T:
     """The first true value that `probe` returns."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (found := probe()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.2)
     return found
 
 
@@ -61,6 +71,9 @@ def pod(
 
 
 def scheduler_config(*extenders: Json) -> Json:
+    """In the form that this cluster's scheduler takes."""
+    if IS_OLD_KUBERNETES:
+        return {"apiVersion": "v1", "kind": "Policy", "extenders": list(extenders)}
     return {
         "apiVersion": "kubescheduler.config.k8s.io/v1",
         "kind": "KubeSchedulerConfiguration",
@@ -132,7 +145,8 @@ class Cluster:
         if isinstance(config, Path):
             text: str | None = config.read_text()
         else:
-            text = yaml.safe_dump(config) if config else None
+            dump = json.dumps if IS_OLD_KUBERNETES else yaml.safe_dump
+            text = dump(config) if config else None
         if text != self._scheduler_config:
             self._scheduler_config = text
             self.restart("scheduler")

@@ -64,6 +64,7 @@ cmd_up() {
     need unshare util-linux nsenter util-linux setpriv util-linux findmnt util-linux \
         ip iproute2 openssl openssl
     unified || [[ -d /sys/fs/cgroup/memory ]] || die "needs the memory cgroup under /sys/fs/cgroup"
+    ! { unified && legacy; } || die "the kubelet of Kubernetes $K8S_VERSION needs cgroup v1"
     [[ $D != /run/* && $D != /var/lib/* ]] || die "CLUSTER_DIR would be hidden inside the node"
     gone "$D/init.id" || die "a cluster is already up in $D"
     [[ -z ${SCHEDULER_CONFIG:-} || -f $SCHEDULER_CONFIG ]] || die "no file $SCHEDULER_CONFIG"

@@ -24,14 +24,31 @@ install_kubernetes() {
 unpack() (
     local into=$1 deb debs
     shift
-    command -v apt-get dpkg-deb >/dev/null ||
+    command -v apt-get >/dev/null ||
         die "containerd and the test images come from Debian packages: use Debian or Ubuntu"
     debs=$(mktemp -d "$CLUSTER_TOOLS/debs.XXXXXX")
+    trap 'rm -r "$debs"' EXIT
     cd "$debs" || exit
     get() { apt-get -qq -o APT::Sandbox::User=root download "$@"; }
-    get "$@" 2>/dev/null || { apt-get -qq update && get "$@"; }
+    get "$@" 2>/dev/null || { apt-get -qq update && get "$@"; } || exit
     for deb in *.deb; do dpkg-deb -x "$deb" "$into"; done
-    rm -r "$debs"
+)
+
+# A real driver's files, for the tests of the driver volume. They are in non-free, which we add
+# to a private copy of the host's Debian source.
+unpack_driver() (
+    apt=$(mktemp -d "$CLUSTER_TOOLS/apt.XXXXXX")
+    trap 'rm -r "$apt"' EXIT
+    mkdir -p "$apt"/{lists/partial,cache,parts}
+    # shellcheck disable=SC2016 # apt expands these
+    source=$(apt-get indextargets --format '$(REPO_URI) $(CODENAME)' 'Label: Debian' | head -n 1)
+    [[ $source ]] || return
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $source non-free" >"$apt/list"
+    export APT_CONFIG=$apt/config
+    printf '%s "%s";\n' Dir::Etc::SourceList "$apt/list" Dir::Etc::SourceParts "$apt/parts" \
+        Dir::State::Lists "$apt/lists" Dir::Cache "$apt/cache" APT::Sandbox::User root >"$APT_CONFIG"
+    unpack "$apt/driver" libcuda1 libnvidia-ml1 libnvidia-ptxjitcompiler1 libnvcuvid1 \
+        libnvidia-pkcs11-openssl3 nvidia-smi && mv "$apt/driver" "$CLUSTER_TOOLS/driver"
 )
 
 cmd_install() (
@@ -49,4 +66,6 @@ cmd_install() (
         unpack "$CLUSTER_TOOLS/glibc" libc6 libc-bin libgcc-s1
         touch "$CLUSTER_TOOLS/glibc.installed"
     fi
+    [[ -d $CLUSTER_TOOLS/driver ]] || unpack_driver ||
+        echo "cluster.sh: no NVIDIA driver from Debian's non-free; its tests will be skipped" >&2
 )

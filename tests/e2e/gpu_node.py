@@ -1,0 +1,141 @@
+"""The real node with both daemons on it, and pods that run tenant.c."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from tests.e2e import tenant
+from tests.e2e.harness import NODE, Cluster, Daemon, Json, container, scheduler_config, wait_for
+from vcuda.cards import CARDS_ANNOTATION
+from vcuda.dialects.tencent import CARDS_PREFIX, CORE, MEMORY
+from vcuda.simulator import Simulator
+from vcuda.tenants import NODE_STATE_DIRECTORY
+
+TENANT_IMAGE = "localhost/tenant:test"
+PORT = 5678
+# As in Tencent's scheduler policy.
+EXTENDER = {"urlPrefix": "http://127.0.0.1:3456/scheduler", "filterVerb": "predicates"}
+
+
+def cuda(name: str, core: int, memory: int, script: str, **fields: Any) -> Json:
+    """A container whose command is the words of `script`."""
+    limits = {resource: amount for resource, amount in ((CORE, core), (MEMORY, memory)) if amount}
+    return container(name, limits, **{"image": TENANT_IMAGE, "command": script.split()} | fields)
+
+
+def recorded_card(pod: Json, position: int = 0) -> int:
+    return int(pod["metadata"]["annotations"][f"{CARDS_PREFIX}{position}"])
+
+
+class GpuNode(ExitStack):
+    def __init__(self, cluster: Cluster, cards: str = "2x16GiB") -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.cards = cards
+        self.manager: Daemon | None = None
+
+    def __enter__(self) -> "GpuNode":
+        cluster = self.cluster
+        if not (cluster.directory / TENANT_IMAGE).exists():
+            self.make_image(TENANT_IMAGE, lambda root: None)
+        self.simulator = Simulator.create(NODE_STATE_DIRECTORY / "simulated", self.cards)
+        self.uuids = [card.uuid for card in self.simulator.counts()]
+        admission = cluster.daemon(
+            *("gpu-admission", "--address=127.0.0.1:3456", "--v=4"),
+            *("--kubeconfig", cluster.kubeconfig, "--logtostderr=true"),
+        )
+        self.callback(admission.stop)
+        self.callback(self._remove_manager)
+        cluster.use_scheduler(scheduler_config(EXTENDER))
+        return self
+
+    def make_image(self, name: str, add: Callable[[Path], object]) -> None:
+        """Debian's glibc, busybox and tenant.c, with whatever `add` puts under the root."""
+        root = self.cluster.directory / name
+        shutil.copytree(self.cluster.directory / "rootfs", root, symlinks=True)
+        tenant.build_tenant(root / "usr" / "bin")
+        add(root)
+        self.cluster.import_image(name, root)
+
+    def use_manager(self, *flags: str) -> None:
+        """Restarts gpu-manager with these flags, unless it is running with them."""
+        driver = (
+            [] if any("--driver-root" in flag for flag in flags) else ["--simulate", self.cards]
+        )
+        argv = ["gpu-manager", *driver, *flags]
+        if self.manager and self.manager.argv != argv:
+            self.manager.stop()
+        if not self.manager or self.manager.process.poll() is not None:
+            self.manager = self.cluster.daemon(*argv)
+        self.wait_ready()
+
+    def wait_ready(self) -> None:
+        def is_ready() -> bool:
+            try:
+                return tenant.fetch(PORT, "/readyz").ok
+            except requests.ConnectionError:
+                return False
+
+        wait_for("gpu-manager to be ready", is_ready)
+        self.wait_allocatable(100 * len(self.uuids))
+
+    def wait_allocatable(self, core: int) -> None:
+        def has_arrived() -> bool:
+            allocatable = self.cluster.node()["status"]["allocatable"]
+            return allocatable.get(CORE) == str(core) and allocatable.get(MEMORY, "0") != "0"
+
+        wait_for(f"{core} allocatable {CORE}", has_arrived)
+
+    def _remove_manager(self) -> None:
+        if self.manager:
+            self.manager.stop()
+        patch = {"metadata": {"annotations": {CARDS_ANNOTATION: None}}}
+        self.cluster.request("PATCH", f"/api/v1/nodes/{NODE}", patch)
+
+    def wait_printed(self, name: str, verb: str, container: str = "") -> str:
+        """A container's output, once tenant.c has printed `verb` there."""
+
+        def output() -> str | None:
+            try:
+                text = self.cluster.output(name, container)
+            except requests.HTTPError:  # it has not started
+                return None
+            assert verb == "failed" or not tenant.printed(text, "failed"), text
+            return text if tenant.printed(text, verb) else None
+
+        try:
+            return wait_for(f"{name} to print {verb}", output)
+        except TimeoutError as error:
+            raise TimeoutError(
+                f"{error}\n{self.cluster.kubectl('describe', 'pod', name)}"
+            ) from None
+
+    def execute(self, name: str, script: str) -> str:
+        """What a shell script prints in a running pod, whatever its status."""
+        return self.cluster.kubectl("exec", name, "--", "sh", "-c", f"({script}) 2>&1; true")
+
+    def metric(self, name: str, **labels: str) -> float | None:
+        return tenant.metric(PORT, name, **labels)
+
+    def share(self, card: int, seconds: float) -> float:
+        """The percent of the next `seconds` that the card counts as busy."""
+        before = self.simulator.counts()[card]
+        time.sleep(seconds)
+        after = self.simulator.counts()[card]
+        return 100 * (after.busy_ns - before.busy_ns) / (after.time_ns - before.time_ns)
+
+    def wait_share(self, card: int, percent: float, tolerance: float = 3) -> Sequence[float]:
+        """The shares of successive windows, up to one that is near `percent`.
+
+        A machine that starves the pod of CPU can spoil a window, so there are several.
+        """
+        shares: list[float] = []
+        while not shares or abs(shares[-1] - percent) > tolerance:
+            assert len(shares) < 10, f"wanted {percent}% of the card, and got {shares}"
+            shares.append(self.share(card, 4))
+        return shares
