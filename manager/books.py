@@ -14,7 +14,6 @@ from manager.pods import NodePod
 from manager.state import State
 from vcuda import dialects
 from vcuda.cards import Card
-from vcuda.dialects import tencent
 from vcuda.pages import ComputePolicy, FormatError
 from vcuda.placement import misfit, place
 from vcuda.requests import InvalidRequestError, Placement, PodRequest, Usage, booking, total_usage
@@ -25,7 +24,8 @@ log = logging.getLogger(__name__)
 class Books:
     """`grants` and `leases` are replaced, never changed, so that any thread can hold them."""
 
-    def __init__(self, state: State, policy: ComputePolicy) -> None:
+    def __init__(self, state: State, policy: ComputePolicy, memory_unit: int) -> None:
+        self.memory_unit = memory_unit  # of gpushare's requests
         self.grants: Mapping[str, Grant] = {}  # by pod UID
         self.leases: Mapping[str, Lease] = {}  # by token
         self._state = state
@@ -42,11 +42,12 @@ class Books:
 
     def follow(self, pod: NodePod, cards: Sequence[Card]) -> str | None:
         """Grants the cards recorded on the pod, or says why not. Raises InvalidRequestError."""
-        request, recorded = dialects.read_request(pod), tencent.recorded_placement(pod)
+        request = dialects.read_request(pod, self.memory_unit)
+        recorded = dialects.recorded_placement(pod)
         with self._lock:
             if pod.kubelet_uid in self.grants:
                 return None
-            problem = misfit(request, recorded, cards, self._used(cards))
+            problem = misfit(request, recorded, cards, self.used(cards))
             if problem is None:
                 self._grant(pod, request, recorded, cards)
             return problem
@@ -56,26 +57,31 @@ class Books:
 
         Raises InvalidRequestError or NoRoomError.
         """
-        request = dialects.read_request(pod)
+        request = dialects.read_request(pod, self.memory_unit)
         with self._lock:
             if pod.kubelet_uid not in self.grants:
-                used = self._used(cards)
+                used = self.used(cards)
                 for other in neighbours:
                     if other.kubelet_uid not in (pod.kubelet_uid, *self.grants):
-                        used = total_usage([used, _promised(other, cards, used)])
+                        used = total_usage([used, self._promised(other, cards, used)])
                 self._grant(pod, request, place(request, cards, used), cards)
             return self.grants[pod.kubelet_uid]
 
-    def adopt(self, pod: NodePod, cards: Sequence[Card], tokens: Mapping[str, str]) -> None:
-        """Counts a pod that started under books since lost, whether or not it fits."""
-        recorded = tencent.recorded_placement(pod)
-        sound = [replace(card, healthy=True) for card in cards]
+    def adopt(
+        self, pod: NodePod, cards: Sequence[Card], placement: Placement, *, inherited: bool
+    ) -> None:
+        """Counts a pod that got its cards under other books, whether or not it fits."""
+        minors = {card.minor for card in cards}
         with self._lock, suppress(InvalidRequestError):
-            request = dialects.read_amounts(pod)
-            if pod.kubelet_uid not in self.grants and not misfit(request, recorded, sound, {}):
-                self._grant(pod, request, recorded, cards)
-                for container, token in tokens.items():
-                    self.bind(pod.kubelet_uid, container, token)
+            known = tuple(
+                container
+                for container in dialects.read_amounts(pod, self.memory_unit).containers
+                if container.card_count
+                == len(given := placement.get(container.name, ()))
+                == len(minors.intersection(given))
+            )
+            if known and pod.kubelet_uid not in self.grants:
+                self._grant(pod, PodRequest(known), placement, cards, inherited=inherited)
 
     def bind(self, uid: str, container: str, token: str) -> Lease | None:
         """Ties a container to its directory. None if the books do not have that container."""
@@ -99,21 +105,39 @@ class Books:
             self.leases = {key: lease for key, lease in self.leases.items() if lease.uid != uid}
             (self._state.grants / quote(uid, safe="")).unlink(missing_ok=True)
 
-    def _used(self, cards: Sequence[Card]) -> dict[int, Usage]:
+    def used(self, cards: Sequence[Card]) -> dict[int, Usage]:
         grants = self.grants.values()
         return total_usage(booking(g.request, g.placement(cards), cards) for g in grants)
 
+    def _promised(
+        self, pod: NodePod, cards: Sequence[Card], used: Mapping[int, Usage]
+    ) -> dict[int, Usage]:
+        """What the pod will be granted when it starts, if its record can be followed."""
+        try:
+            request = dialects.read_request(pod, self.memory_unit)
+        except InvalidRequestError:
+            return {}
+        recorded = dialects.recorded_placement(pod)
+        return {} if misfit(request, recorded, cards, used) else booking(request, recorded, cards)
+
     def _grant(
-        self, pod: NodePod, request: PodRequest, placement: Placement, cards: Sequence[Card]
+        self,
+        pod: NodePod,
+        request: PodRequest,
+        placement: Placement,
+        cards: Sequence[Card],
+        *,
+        inherited: bool = False,
     ) -> None:
         uuids = {card.minor: card.uuid for card in cards}
         shares = tuple(
             Share(c.name, c.role, c.core, c.memory, tuple(uuids[m] for m in placement[c.name]))
             for c in request.containers
         )
-        grant = Grant(pod.kubelet_uid, pod.metadata.namespace, pod.metadata.name, shares)
+        about = pod.metadata
+        grant = Grant(pod.kubelet_uid, about.namespace, about.name, shares, inherited=inherited)
         with suppress(InvalidRequestError):
-            grant = replace(grant, core_limit=tencent.core_limit(pod))
+            grant = replace(grant, core_limit=dialects.core_limit(pod))
         self._enter(grant)  # stored by `bind`, before any container can start on it
         log.debug("granted %s cards %s", pod.full_name, dict(placement))
 
@@ -137,12 +161,3 @@ class Books:
                     share.quota(grant.core_limit, self._policy),
                 )
         self.grants, self.leases = {**self.grants, grant.uid: grant}, leases
-
-
-def _promised(pod: NodePod, cards: Sequence[Card], used: Mapping[int, Usage]) -> dict[int, Usage]:
-    """What the pod will be granted when it starts, if its record can be followed."""
-    try:
-        request, recorded = dialects.read_request(pod), tencent.recorded_placement(pod)
-    except InvalidRequestError:
-        return {}
-    return {} if misfit(request, recorded, cards, used) else booking(request, recorded, cards)

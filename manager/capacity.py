@@ -5,10 +5,18 @@ from dataclasses import dataclass
 
 from manager.grants import Grant
 from manager.kubelet.checkpoint import Holding
-from manager.kubelet.offers import Offer, make_offer
+from manager.kubelet.offers import MAX_IDS, Offer, make_offer
 from vcuda.cards import Card
-from vcuda.dialects import tencent
+from vcuda.dialects import gpushare, tencent
+from vcuda.errors import UserError
 from vcuda.requests import WHOLE_CARD
+
+# The resources whose plugins wire a container. Any other only counts.
+WIRED = frozenset({tencent.CORE, gpushare.MEMORY})
+
+
+class TooManyUnitsError(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,21 @@ MEMORY = Resource(
     "vmemory.sock",
     lambda cards: sum(card.size for card in cards) // tencent.MEMORY_UNIT,
 )
+
+
+def gpushare_memory(unit: int) -> Resource:
+    return Resource(
+        gpushare.MEMORY, "aliyungpushare.sock", lambda cards: gpushare.capacity(cards, unit)
+    )
+
+
+def check_size(resource: Resource, cards: Sequence[Card]) -> None:
+    """Past its limit the kubelet would drop the whole list, and tell only its own log."""
+    if (units := resource.units(cards)) > MAX_IDS:
+        raise TooManyUnitsError(
+            f"this node has {units} units of {resource.name} and the kubelet takes {MAX_IDS}; "
+            "use --memory-unit=GiB, and divide this node's pods' amounts by 1024"
+        )
 
 
 def offer_of(

@@ -42,6 +42,7 @@ class Grant(msgspec.Struct, frozen=True):
     pod: str
     shares: tuple[Share, ...]
     core_limit: int | None = None  # the last valid one
+    inherited: bool = False  # admitted by upstream's plugin: counted, but not limited
     version: int = FORMAT_VERSION
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from manager.driver.nvml import Gpu, Nvml
 from vcuda.cards import Card, Link
@@ -17,9 +17,20 @@ Announce = Callable[[str, str, bool], None]
 
 class Inventory:
     def __init__(
-        self, nvml: Nvml, announce: Announce, *, recovery_seconds: float, count_reserved: bool
+        self,
+        nvml: Nvml,
+        announce: Announce,
+        *,
+        recovery_seconds: float,
+        count_reserved: bool,
+        heed_xids: bool = True,
     ) -> None:
-        self.cards: tuple[Card, ...] = ()  # by minor; replaced, never changed
+        # Each is replaced, never changed, so that any thread can hold it.
+        self.cards: tuple[Card, ...] = ()  # by minor; a healthy one takes new pods
+        self.gpus: tuple[Gpu, ...] = ()  # the same cards, as NVML describes them
+        self.working: Mapping[str, int] = {}  # the minors of those with no fault, by UUID
+        self.withdrawn: frozenset[int] = frozenset()  # minors, set by the operator
+        self._heed_xids = heed_xids
         self._nvml = nvml
         self._announce = announce
         self._recovery_seconds = recovery_seconds
@@ -37,7 +48,9 @@ class Inventory:
         finally:
             self._admit(answering)
             self._judge({gpu.uuid for gpu in answering})
-            self.cards = tuple(sorted(map(self._card, self._gpus.values()), key=lambda c: c.minor))
+            self.gpus = tuple(sorted(self._gpus.values(), key=lambda gpu: gpu.minor))
+            self.working = {g.uuid: g.minor for g in self.gpus if g.uuid not in self._faults}
+            self.cards = tuple(map(self._card, self.gpus))
         if not self.cards:
             raise UserError("NVML lists no card that can be shared; check `nvidia-smi -L`")
 
@@ -57,8 +70,8 @@ class Inventory:
                 self._announce("CardLeftOut", f"{_name(gpu)} {advice}", True)
         if arrived:
             self._links = {
-                uuid: self._nvml.links(uuid, [other for other in self._gpus if other != uuid])
-                for uuid in self._gpus
+                uuid: self._nvml.links(gpu, [g for g in self._gpus.values() if g is not gpu])
+                for uuid, gpu in self._gpus.items()
             }
         for gpu in arrived:  # it may have failed while no manager was listening
             if self._nvml.needs_reset(gpu.uuid):
@@ -66,7 +79,7 @@ class Inventory:
 
     def _judge(self, answering: set[str]) -> None:
         for uuid, xid in self._nvml.new_xids():
-            if uuid in self._gpus and xid not in APPLICATION_XIDS:
+            if self._heed_xids and uuid in self._gpus and xid not in APPLICATION_XIDS:
                 self._withdraw(self._gpus[uuid], f"raised Xid {xid}", self._recovery_seconds)
         for uuid, gpu in self._gpus.items():
             is_due = time.monotonic() >= self._faults.get(uuid, math.inf)
@@ -88,7 +101,7 @@ class Inventory:
             size=gpu.total if self._count_reserved else gpu.total - gpu.reserved,
             uuid=gpu.uuid,
             model=gpu.model,
-            healthy=gpu.uuid not in self._faults,
+            healthy=gpu.uuid in self.working and gpu.minor not in self.withdrawn,
             links={self._gpus[u].minor: link for u, link in links.items() if u in self._gpus},
         )
 

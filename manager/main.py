@@ -5,14 +5,18 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from prometheus_client import CollectorRegistry, generate_latest
+import msgspec
+from prometheus_client import generate_latest
 
 import native
+import vcuda
 from manager import labels, publishing
+from manager.capacity import TooManyUnitsError
 from manager.driver.files import DriverFiles, find_driver, loaded_version
 from manager.driver.source import DriverSource, simulated_source
 from manager.events import Events
@@ -29,6 +33,7 @@ from vcuda.kube import ApiError, connect
 DRIVER_CHECK_SAMPLES = 15  # sample periods between looks for a new driver
 EVENT_SECONDS = 0.5
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+JSON_TYPE = "application/json"
 
 log = logging.getLogger("manager")
 
@@ -41,6 +46,7 @@ class Daemon:
         self.driver_changed = False
         self._settings = settings
         self._state = State(settings.state_directory)
+        self._state.check_is_the_hosts(settings.plugin_directory)
         self._state.check()
         check_directory(settings.plugin_directory)
         if not native.INTERPOSER.is_file():
@@ -53,7 +59,7 @@ class Daemon:
         self._files: DriverFiles | None = None  # the first that were loaded
         self._last_seen = ""
         self._node: ManagedNode | None = None
-        self._registry = CollectorRegistry()
+        self._failure: UserError | None = None
         period = DRIVER_CHECK_SAMPLES * settings.sample_period
         self._driver_loop = Loop("driver", self._follow_driver, period)
         self._loops = [self._driver_loop, Loop("events", self._events.send, EVENT_SECONDS)]
@@ -66,21 +72,27 @@ class Daemon:
             while not self._state.try_lock():
                 if self.finished.wait(0.1):
                     return
-        routes = {"/metrics": self._metrics, "/healthz": self._liveness, "/readyz": self._readiness}
-        web = WebServer(self._settings.query_addr, self._settings.query_port, routes)
+        web = WebServer(self._settings.query_addr, self._settings.query_port, self._routes())
         web.start()
         log.info("metrics and probes are on port %d", web.server_address[1])
         for loop in self._loops:
             loop.start()
+        _tell_systemd_of_start()
         self.finished.wait()
         for loop in self._loops:
             loop.stop()
         if self._node:
             self._node.stop()
+        if self._failure:
+            raise self._failure
+
+    def reconnect(self) -> None:
+        if self._node:
+            self._node.reconnect()
 
     def _follow_driver(self) -> None:
         try:
-            files = find_driver(self._source.root)
+            files = find_driver(self._source.root, self._settings.extra_driver_files)
         except UserError as error:
             if self._node is None:
                 self._tell_of_missing_driver(error)
@@ -96,8 +108,12 @@ class Daemon:
             node = ManagedNode(
                 self._settings, self._state, self._client, self._events, self._source, files
             )
-            node.start()
-            self._registry.register(node)
+            try:
+                node.start()
+            except TooManyUnitsError as error:
+                self._failure = error
+                self.finished.set()
+                return
             self._node = node
             log.info("serving the driver under %s", files.root)
 
@@ -109,8 +125,23 @@ class Daemon:
                 if labels.has_discovered_gpu(node.metadata.labels):
                     self._events.record(self._events.node, "GpuDriverMissing", str(error))
 
-    def _metrics(self) -> Reply:
-        return Reply(generate_latest(self._registry), content_type=METRICS_TYPE)
+    def _routes(self) -> dict[str, Callable[[], Reply]]:
+        def page(kind: str, body: Callable[[ManagedNode], bytes]) -> Callable[[], Reply]:
+            return lambda: (
+                Reply(body(self._node), content_type=kind) if self._node else self._readiness()
+            )
+
+        version = msgspec.json.encode({"version": vcuda.__version__})
+        return {
+            "/healthz": self._liveness,
+            "/readyz": self._readiness,
+            "/metrics": page(METRICS_TYPE, generate_latest),
+            # Tencent's
+            "/metric": page(METRICS_TYPE, lambda node: generate_latest(node.usage())),
+            "/usage": page(JSON_TYPE, lambda node: node.usage().json()),
+            "/graph": page(JSON_TYPE, lambda node: msgspec.json.encode({"graph": node.graph()})),
+            "/version": lambda: Reply(version, content_type=JSON_TYPE),
+        }
 
     def _liveness(self) -> Reply:
         loops = self._loops + (self._node.loops if self._node else [])
@@ -122,6 +153,13 @@ class Daemon:
         )
 
 
+def _tell_systemd_of_start() -> None:
+    """Upstream's unit is of type `notify`."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+            link.sendto(b"READY=1", f"\0{address[1:]}" if address[0] == "@" else address)
+
+
 @exit_on_user_error
 def main(arguments: Sequence[str] | None = None) -> None:
     settings = parse_settings(arguments)
@@ -131,7 +169,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     daemon = Daemon(settings)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: daemon.finished.set())
+    signal.signal(signal.SIGHUP, lambda *_: daemon.reconnect())
     daemon.run()
     if daemon.driver_changed:
         log.info("the driver has changed; starting afresh, since NVML cannot be loaded twice")
         os.execv(sys.executable, sys.orig_argv)
+
+
+def gpushare_main() -> None:
+    """gpu-manager under the name of gpushare's plugin."""
+    main(["--gpushare", *sys.argv[1:]])

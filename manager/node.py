@@ -1,7 +1,9 @@
 """The manager's parts once there is a driver, and the loops that drive them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 from prometheus_client.core import Metric
 
@@ -25,8 +27,12 @@ from manager.reports import ROUND_SECONDS, Reports
 from manager.settings import Settings
 from manager.state import State
 from manager.upkeep import Upkeep
+from manager.upstream import graph
+from manager.upstream.usage import Usage
+from manager.upstream.withdrawals import Withdrawals
 from manager.watchdog import DriverLimits, Watchdog
 from manager.wiring import Wiring
+from vcuda.dialects import gpushare, tencent
 from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client
 from vcuda.messages import Message
@@ -55,18 +61,21 @@ class ManagedNode:
         volume = DriverVolume(state, files)
         volume.fill()
         devices = Devices(files.root, settings.extra_devices, source.host_devices)
-        wiring = Wiring(state, source, volume, devices)
+        self._wiring = Wiring(state, source, volume, devices)
 
         self._checkpoint = Checkpoint(settings.plugin_directory)
         self._pods = Pods(client, settings.node, self._on_pods_changed)
-        self._books = Books(state, settings.compute_policy)
+        self._books = Books(state, settings.compute_policy, settings.memory_unit)
         self._books.load()
         self._inventory = Inventory(
             self._nvml,
             self._announce,
             recovery_seconds=settings.recovery_period,
             count_reserved=settings.count_reserved_memory,
+            heed_xids=settings.health_check,
         )
+        self._node_labels: Mapping[str, str] = {}
+        self._withdrawals = Withdrawals(client, settings.node, self._on_withdrawal)
         self._upkeep = Upkeep(
             state, self._checkpoint, self._pods, self._books, self._inventory, events
         )
@@ -84,20 +93,23 @@ class ManagedNode:
             pods=self._pods,
             books=self._books,
             inventory=self._inventory,
-            wiring=wiring,
+            wiring=self._wiring,
             events=events,
             settle=self._upkeep.settle,
             on_wired=self._on_wired,
             allow_slices=settings.share_mode,
         )
+        resources = [capacity.CORE, capacity.MEMORY]
+        if settings.gpushare:
+            resources.append(capacity.gpushare_memory(settings.memory_unit))
         self._plugins = {
             resource: plugin.Plugin(
-                resource.name, settings.plugin_directory / resource.socket, allocate, on_prestart
+                resource.name,
+                settings.plugin_directory / resource.socket,
+                partial(self._allocate, resource.name),
+                partial(prestart.serve, resource.name),
             )
-            for resource, allocate, on_prestart in (
-                (capacity.CORE, wiring.promise, prestart.core),
-                (capacity.MEMORY, wire.Allocation, prestart.memory),
-            )
+            for resource in resources
         }
 
         period = settings.sample_period
@@ -118,8 +130,12 @@ class ManagedNode:
         ]
 
     def start(self) -> None:
+        """Raises TooManyUnitsError."""
         self._cards_loop.run_once()  # the other loops must not mistake "not yet" for "no cards"
+        self._check_sizes()
         self._pods.watcher.start()
+        if self._settings.gpushare:
+            self._withdrawals.watcher.start()
         for loop in self.loops:
             loop.start()
 
@@ -127,9 +143,14 @@ class ManagedNode:
         for loop in self.loops:
             loop.stop()
         self._pods.watcher.stop()
+        self._withdrawals.watcher.stop()
         self._kubelet_loop.join(plugin.REGISTER_SECONDS)
         for one in self._plugins.values():
             one.stop()
+
+    def reconnect(self) -> None:
+        for one in self._plugins.values():
+            one.reconnect()
 
     def unready(self) -> list[str]:
         """Why a new GPU pod could not start now."""
@@ -143,12 +164,34 @@ class ManagedNode:
         return problems
 
     def collect(self) -> Iterator[Metric]:
-        census, taken_at = self._census
-        if time.monotonic() - taken_at > STALE_SAMPLES * max(1, self._settings.sample_period):
-            census = Census()
-        cards, leases = self._inventory.cards, self._books.leases
+        cards, leases, census = self._inventory.cards, self._books.leases, self._recent_census()
         yield from metrics.card_metrics(cards, self._nvml, census)
         yield from metrics.container_metrics(cards, leases, census, self._watchdog.violations)
+
+    def usage(self) -> Usage:
+        pods, gpus = self._pods.live or {}, self._inventory.gpus
+        return Usage(pods, self._books.grants, gpus, self._recent_census())
+
+    def graph(self) -> str:
+        cards = self._inventory.cards
+        return graph.draw(self._nvml, self._inventory.gpus, cards, self._books.used(cards))
+
+    def _recent_census(self) -> Census:
+        census, taken_at = self._census
+        longest = STALE_SAMPLES * max(1, self._settings.sample_period)
+        return census if time.monotonic() - taken_at <= longest else Census()
+
+    def _allocate(self, resource: str, ids: Sequence[str]) -> wire.Message:
+        if resource == gpushare.MEMORY:
+            cards = self._inventory.cards
+            minor = cards[0].minor if len(cards) == 1 else None
+            variables = gpushare.container_variables(len(ids), minor, self._node_labels)
+            return self._wiring.promise(variables)
+        return self._wiring.promise({}) if resource == tencent.CORE else wire.Allocation()
+
+    def _check_sizes(self) -> None:
+        for resource in self._plugins:
+            capacity.check_size(resource, self._inventory.cards)
 
     # Steps
 
@@ -156,19 +199,20 @@ class ManagedNode:
         before = self._inventory.cards
         try:
             self._inventory.refresh()
+            self._check_sizes()
         finally:
             if self._inventory.cards != before:
                 self._node_loop.wake()
                 self._upkeep_loop.wake()
 
     def _keep_up(self) -> None:
-        try:
-            self._upkeep.resize()
-            self._upkeep.write_quotas()
+        with ExitStack() as steps:  # last first, and each whether or not another fails
+            steps.callback(self._offer)
+            steps.callback(self._reports.follow, lambda: self._books.leases)
+            steps.callback(self._upkeep.warn_of_inherited_pods)
+            steps.callback(self._upkeep.write_quotas)
+            steps.callback(self._upkeep.resize)
             self._upkeep.settle()
-            self._reports.follow(lambda: self._books.leases)
-        finally:
-            self._offer()
 
     def _offer(self) -> None:
         holdings: list[Holding] = []
@@ -185,17 +229,19 @@ class ManagedNode:
 
     def _stay_registered(self) -> None:
         for one in self._plugins.values():
-            one.stay_registered()
+            if one.stay_registered():
+                self._node_loop.wake()
 
     def _publish_cards(self) -> None:
-        node, labels = self._settings.node, self._settings.node_labels
+        node = publishing.own_node(self._client, self._settings.node)
+        self._node_labels = node.metadata.labels
         cards, driver = self._inventory.cards, self._nvml.driver_version
-        publishing.publish_cards(self._client, node, cards, driver, labels)
+        publishing.publish_cards(self._client, node, cards, driver, self._settings.node_labels)
+        if self._settings.gpushare:
+            publishing.publish_card_count(self._client, node, len(cards))
 
     def _publish_grants(self) -> None:
-        publishing.publish_grants(
-            self._client, self._pods, self._books.grants, self._inventory.cards
-        )
+        publishing.publish_grants(self._client, self._pods, self._books, self._inventory.cards)
 
     def _take_census(self) -> None:
         leases = self._books.leases
@@ -209,6 +255,10 @@ class ManagedNode:
     def _on_pods_changed(self) -> None:
         self._upkeep_loop.wake()
         self._pods_loop.wake()
+
+    def _on_withdrawal(self, minors: frozenset[int]) -> None:
+        self._inventory.withdrawn = minors
+        self._cards_loop.wake()
 
     def _on_wired(self, lease: Lease) -> None:
         self._reports.open(lease)

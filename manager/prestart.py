@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from manager.books import Books
+from manager.capacity import WIRED
 from manager.events import Events
 from manager.grants import Grant, Lease
 from manager.inventory import Inventory
 from manager.kubelet.checkpoint import Checkpoint, Holding
 from manager.pods import NodePod, Pods
 from manager.state import State
+from manager.upstream import answers
 from manager.wiring import Wiring, check_volumes, promised_token
 from vcuda import dialects
 from vcuda.dialects import tencent
@@ -20,7 +22,7 @@ class PodGoneError(UserError):
 
 
 class PreStart:
-    """Each method raises UserError to keep a container waiting; the kubelet then tries again."""
+    """`serve` raises UserError to keep a container waiting; the kubelet then tries again."""
 
     def __init__(
         self,
@@ -47,15 +49,8 @@ class PreStart:
         self._on_wired = on_wired
         self._allow_slices = allow_slices
 
-    def core(self, ids: Sequence[str]) -> None:
-        self._for_each_holder(tencent.CORE, ids, self._wire)
-
-    def memory(self, ids: Sequence[str]) -> None:
-        self._for_each_holder(tencent.MEMORY, ids, self._require_core)
-
-    def _for_each_holder(
-        self, resource: str, ids: Sequence[str], serve: Callable[[Holding], None]
-    ) -> None:
+    def serve(self, resource: str, ids: Sequence[str]) -> None:
+        serve = self._wire if resource in WIRED else self._require_core
         served = False
         for holding in self._checkpoint.holders(resource, ids):
             try:
@@ -78,9 +73,11 @@ class PreStart:
             raise UserError(f"the kubelet gave no {tencent.CORE} to this pod; recreate it")
 
     def _wire(self, holding: Holding) -> None:
+        promise = holding.allocation()
+        if answers.is_upstreams(promise):
+            return  # the kubelet replays all that it needs, and Upkeep counts it
         # A restart is served from the books alone, so it works while the API server is down.
         grant = self._books.grants.get(holding.pod_uid) or self._grant(holding.pod_uid)
-        promise = holding.allocation()
         token = promised_token(self._state, promise)
         lease = self._books.bind(grant.uid, holding.container, token) if token else None
         if lease is None:
@@ -88,14 +85,14 @@ class PreStart:
                 "this pod was admitted by another device plugin, or with another "
                 "--virtual-manager-path; recreate it"
             )
-        cards = {card.uuid: card for card in self._inventory.cards if card.healthy}
+        working = self._inventory.working
         for card in lease.quota.cards:
-            if card.uuid not in cards:
+            if card.uuid not in working:
                 raise UserError(
                     f"this pod's card {card.uuid} is unhealthy or gone; "
                     "wait for it, or recreate the pod to get another"
                 )
-        minors = [cards[card.uuid].minor for card in lease.quota.cards]
+        minors = [working[card.uuid] for card in lease.quota.cards]
         is_same_driver = self._wiring.fill(lease, minors, promise)
         self._on_wired(lease)
         if not is_same_driver and (pod := self._pods.get(grant.uid)):
@@ -105,7 +102,7 @@ class PreStart:
     def _grant(self, uid: str) -> Grant:
         pod = self._pod(uid)
         for _, container in pod.containers_in_start_order():
-            if tencent.CORE in container.resources.limits:
+            if not WIRED.isdisjoint(container.resources.limits):
                 check_volumes(container)
         if not self._allow_slices and not all(
             c.whole for c in dialects.read_amounts(pod).containers
@@ -121,7 +118,7 @@ class PreStart:
         pod = self._pod(uid)
         problem = self._books.follow(pod, self._inventory.cards)
         grant = self._books.place(pod, self._inventory.cards, neighbours.values())
-        if problem and tencent.recorded_placement(pod):
+        if problem and dialects.recorded_placement(pod):
             message = f"the cards recorded on the pod were not followed: {problem}"
             self._events.record(pod, "GpuPlacementChanged", message)
         return grant

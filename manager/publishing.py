@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import TypeVar
 
-from manager.grants import Grant
+from manager.books import Books
 from manager.labels import node_labels
 from manager.pods import NodePod, Pods
+from vcuda import dialects
 from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
-from vcuda.dialects import tencent
+from vcuda.dialects import gpushare
 from vcuda.kube import ApiError, Client, Node
 from vcuda.kube.client import pod_path
 
@@ -27,9 +28,9 @@ def own_node(client: Client, name: str) -> Node:
 
 
 def publish_cards(
-    client: Client, name: str, cards: Sequence[Card], driver: str, asked: Mapping[str, str]
+    client: Client, node: Node, cards: Sequence[Card], driver: str, asked: Mapping[str, str]
 ) -> None:
-    present = own_node(client, name).metadata
+    name, present = node.metadata.name, node.metadata
     annotations = _changes({CARDS_ANNOTATION: encode_cards(cards)}, present.annotations)
     labels = _changes(node_labels(cards, driver, asked, present.labels), present.labels)
     # Apart, so that a label that this account may not set does not hold back the cards.
@@ -39,16 +40,21 @@ def publish_cards(
         client.patch_node(name, labels=labels)
 
 
-def publish_grants(
-    client: Client, pods: Pods, grants: Mapping[str, Grant], cards: Sequence[Card]
-) -> None:
+def publish_card_count(client: Client, node: Node, count: int) -> None:
+    """No plugin serves gpushare's count, and a kubelet that restarts can zero it."""
+    stated = {node.status.capacity.get(gpushare.COUNT), node.status.allocatable.get(gpushare.COUNT)}
+    if stated != {str(count)}:
+        client.set_node_capacity(node.metadata.name, {gpushare.COUNT: count})
+
+
+def publish_grants(client: Client, pods: Pods, books: Books, cards: Sequence[Card]) -> None:
     """Keeps each pod's annotations true, whoever edits them: the extender counts by them."""
     failure = None
-    for uid, grant in grants.items():
+    for uid, grant in books.grants.items():
         pod, placement = pods.get(uid), grant.placement(cards)
         if pod is None or any(len(placement[s.container]) < len(s.cards) for s in grant.shares):
             continue
-        wanted = tencent.node_annotations(pod, placement)
+        wanted = dialects.node_annotations(pod, placement, cards, books.memory_unit)
         try:
             if changes := _changes(wanted, pod.metadata.annotations):
                 client.annotate_pod(pod, changes)

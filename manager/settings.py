@@ -1,20 +1,23 @@
 """gpu-manager's command line."""
 
 import argparse
+import logging
 import os
 import socket
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import msgspec
-
 import vcuda
 from manager.labels import parse_labels
-from vcuda.errors import UserError
+from manager.upstream.files import extra_devices, extra_driver_files
+from vcuda.dialects import gpushare
 from vcuda.flags import FlagParser
 from vcuda.pages import ComputePolicy
 from vcuda.tenants import NODE_STATE_DIRECTORY
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,11 @@ class Settings:
     driver_root: Path | None
     simulate: str | None
     extra_devices: Sequence[Path]
+    extra_driver_files: Sequence[str]
     share_mode: bool
+    gpushare: bool
+    memory_unit: int
+    health_check: bool
     compute_policy: ComputePolicy
     count_reserved_memory: bool
     evict_violators: bool
@@ -71,19 +78,37 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
     driver(
         "--driver-root",
         type=_absolute,
+        default=os.environ.get("FIND_BASE") or None,
         metavar="DIR",
-        help="where the driver is (default: the GPU Operator's root, GKE's, then /)",
+        help="where the driver is (default: $FIND_BASE, or the GPU Operator's root, GKE's, then /)",
     )
     driver("--simulate", metavar="CARDS", help="use simulated cards, such as 2x16GiB")
     flag(
         "--extra-config",
         dest="extra_devices",
-        type=_extra_devices,
+        type=extra_devices,
         default=(),
         metavar="FILE",
         help='more devices for each container: {"default": {"devices": ["/dev/..."]}}',
     )
+    flag(
+        "--volume-config",
+        dest="extra_driver_files",
+        type=extra_driver_files,
+        default=(),
+        metavar="FILE",
+        help="more libraries and programs for /usr/local/nvidia, in Tencent's format",
+    )
     parser.add_switch("--share-mode", default=True, help="false refuses slices (default: true)")
+    parser.add_switch("--gpushare", help=f"offer {gpushare.MEMORY} as well")
+    flag(
+        "--memory-unit",
+        type=_memory_unit,
+        default=gpushare.DEFAULT_MEMORY_UNIT,
+        metavar="GiB|MiB",
+        help=f"of {gpushare.MEMORY} (default: GiB)",
+    )
+    parser.add_switch("--health-check", default=True, help="false ignores Xids (default: true)")
     flag(
         "--compute-policy",
         type=_policy,
@@ -111,19 +136,21 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
     flag("--query-port", type=_port, default=5678, metavar="PORT", help="default: 5678")
     parser.add_logging_flags()
     parser.add_version(vcuda.__version__)
-    parser.ignore(
-        "--addr",
-        "--allocation-check-period",
-        "--cgroup-driver",
-        "--checkpoint-path",
-        "--container-runtime-endpoint",
-        "--docker-endpoint",
-        "--driver",
-        "--runtime-request-timeout",
-        "--volume-config",
-        "--wait-timeout",
+    parser.ignore(  # Tencent's
+        *("--addr", "--allocation-check-period", "--cgroup-driver", "--checkpoint-path"),
+        *("--container-runtime-endpoint", "--docker-endpoint", "--driver"),
+        *("--runtime-request-timeout", "--wait-timeout"),
     )
-    given = parser.parse(arguments)
+    parser.ignore(  # gpushare's
+        *("--client-cert", "--client-key", "--kubelet-address", "--kubelet-port"),
+        *("--timeout", "--token"),
+        switches=("--mps", "--query-kubelet"),
+    )
+    # As the start script in Tencent's image has them.
+    level = os.environ.get("LOG_LEVEL", "")
+    words = [f"--v={level}"] if level.isdecimal() else []
+    words += sys.argv[1:] if arguments is None else arguments
+    given = parser.parse(words + os.environ.get("EXTRA_FLAGS", "").split())
     given.node = (given.node or socket.gethostname()).strip().lower()  # as the kubelet does
     return Settings(**{field.name: getattr(given, field.name) for field in fields(Settings)})
 
@@ -156,19 +183,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-class _Extra(msgspec.Struct):
-    devices: list[str] = []
-
-
-def _extra_devices(file: str) -> list[Path]:
-    try:
-        config = msgspec.json.decode(Path(file).read_bytes(), type=dict[str, _Extra])
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise UserError(
-            f"cannot read --extra-config {file} ({error}); correct or drop it"
-        ) from None
-    devices = [Path(os.path.normpath(path)) for path in config.get("default", _Extra()).devices]
-    for device in devices:
-        if Path("/dev") not in device.parents:
-            raise UserError(f"--extra-config names {device}; name only devices under /dev")
-    return devices
+def _memory_unit(text: str) -> int:
+    if text not in gpushare.MEMORY_UNITS:  # upstream goes on too
+        log.warning("--memory-unit=%r is neither GiB nor MiB; taking GiB", text[:40])
+    return gpushare.MEMORY_UNITS.get(text, gpushare.DEFAULT_MEMORY_UNIT)

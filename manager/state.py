@@ -16,6 +16,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from vcuda.errors import UserError
 from vcuda.tenants import Tenant
 
@@ -54,6 +56,21 @@ class State:
             raise UserError(
                 f"cannot use {self.directory} ({error.strerror}); run as root, or set {_FLAG}"
             ) from None
+
+    def check_is_the_hosts(self, host_directory: Path) -> None:
+        """Refuses a pod that mounts `host_directory` from the host, but not our directory."""
+        if "KUBERNETES_SERVICE_HOST" not in os.environ:
+            return
+        mounts = {Path(m.mountpoint) for m in psutil.disk_partitions(all=True)} - {Path("/")}
+
+        def is_mounted(path: Path) -> bool:
+            return any(map(path.resolve().is_relative_to, mounts))
+
+        if is_mounted(host_directory) and not is_mounted(self.directory):
+            raise UserError(
+                f"this pod does not mount the host's {self.directory}, so no container could get "
+                "its limits; replace gpushare's DaemonSet with vcuda's, with --gpushare"
+            )
 
     def create(self) -> None:
         """Also after it was lost. What is inside is open to any uid, so the directory is not."""

@@ -4,13 +4,15 @@ import threading
 from collections import defaultdict
 
 from manager.books import Books
+from manager.capacity import WIRED
 from manager.events import Events
 from manager.inventory import Inventory
-from manager.kubelet.checkpoint import Checkpoint
+from manager.kubelet.checkpoint import Checkpoint, Holding
 from manager.pods import NodePod, Pods
 from manager.state import State
+from manager.upstream import answers
 from manager.wiring import promised_token
-from vcuda.dialects import tencent
+from vcuda import dialects
 from vcuda.pages import FormatError
 from vcuda.requests import InvalidRequestError
 
@@ -44,23 +46,37 @@ class Upkeep:
                 return
             for uid in grants.keys() - live.keys():
                 self._books.release(uid)
-            started = [
-                pod
-                for uid, pod in live.items()
-                if uid not in grants and tencent.is_assigned(pod) and _has_started_on_a_card(pod)
-            ]
-            if started:
-                self._adopt(started)
+            unknown = {uid: pod for uid, pod in live.items() if uid not in grants and _asking(pod)}
+            held = defaultdict(list)
+            for holding in self._checkpoint.holdings() if unknown else ():
+                if holding.pod_uid in unknown and holding.resource in WIRED:
+                    held[holding.pod_uid].append(holding)
+            for uid, holdings in held.items():
+                self._adopt(unknown[uid], holdings)
 
-    def _adopt(self, pods: list[NodePod]) -> None:
-        tokens: dict[str, dict[str, str]] = defaultdict(dict)
-        for holding in self._checkpoint.holdings():
-            if holding.resource == tencent.CORE:
-                token = promised_token(self._state, holding.allocation())
-                tokens[holding.pod_uid][holding.container] = token or ""
-        for pod in pods:
-            if pod.kubelet_uid in tokens:
-                self._books.adopt(pod, self._inventory.cards, tokens[pod.kubelet_uid])
+    def _adopt(self, pod: NodePod, holdings: list[Holding]) -> None:
+        cards, placement = self._inventory.cards, dict(dialects.recorded_placement(pod))
+        answered = {holding.container: holding.allocation() for holding in holdings}
+        if any(map(answers.is_upstreams, answered.values())):
+            for container, answer in answered.items():
+                if given := answers.given_minors(answer, self._inventory.gpus):
+                    placement[container] = given
+            self._books.adopt(pod, cards, placement, inherited=True)
+        elif _has_started_on_a_card(pod):
+            self._books.adopt(pod, cards, placement, inherited=False)
+            for container, answer in answered.items():
+                self._books.bind(
+                    pod.kubelet_uid, container, promised_token(self._state, answer) or ""
+                )
+
+    def warn_of_inherited_pods(self) -> None:
+        for uid, grant in self._books.grants.items():
+            if grant.inherited and (pod := self._pods.get(uid)):
+                message = (
+                    "this pod was admitted by the device plugin that ran here before: its cards "
+                    "are counted, but vcuda's limits do not bind it; recreate it"
+                )
+                self._events.record(pod, "GpuPodInherited", message, every=HOUR)
 
     def resize(self) -> None:
         """Takes each pod's core limit into the books. A bad value changes nothing."""
@@ -68,7 +84,7 @@ class Upkeep:
             if (pod := self._pods.get(uid)) is None:
                 continue
             try:
-                limit = tencent.core_limit(pod)
+                limit = dialects.core_limit(pod)
             except InvalidRequestError as error:
                 message = f"{error}; the limit is unchanged"
                 self._events.record(pod, "GpuResizeRefused", message, topic=message)
@@ -107,9 +123,12 @@ class Upkeep:
         self._state.empty_trash()
 
 
+def _asking(pod: NodePod) -> set[str]:
+    containers = (container for _, container in pod.containers_in_start_order())
+    return {c.name for c in containers if not WIRED.isdisjoint(c.resources.limits)}
+
+
 def _has_started_on_a_card(pod: NodePod) -> bool:
     """Unlike an annotation, this cannot be forged: no GPU container starts without PreStart."""
-    asking = {
-        c.name for _, c in pod.containers_in_start_order() if tencent.CORE in c.resources.limits
-    }
+    asking = _asking(pod)
     return any(status.runtime_id and status.name in asking for status in pod.statuses)

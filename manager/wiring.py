@@ -7,7 +7,7 @@ Beside the tenant's own files (vcuda/tenants.py), a token's directory holds:
 """
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import native
@@ -29,6 +29,9 @@ CONTAINER_PRELOAD = Path("/etc/ld.so.preload")
 # Where glibc looks with no cache and no variable: on Debian and Ubuntu, and on the others.
 LOADER_DIRECTORIES = (Path("/usr/lib", MULTIARCH), Path("/usr/lib64"))
 
+# The card is not known at Allocate, so NVIDIA's runtime must add nothing.
+VISIBLE_DEVICES, NO_DEVICES = "NVIDIA_VISIBLE_DEVICES", "void"
+
 _DRIVER, _DEVICES = "driver", "dev"
 _GUARDED = (CONTAINER_CONFIG, CONTAINER_SHARED, CONTAINER_LIBRARY, CONTAINER_PRELOAD)
 
@@ -43,7 +46,7 @@ class Wiring:
         self._devices = devices
         self._library = native.INTERPOSER.read_bytes()
 
-    def promise(self) -> wire.Message:
+    def promise(self, variables: Mapping[str, str]) -> wire.Message:
         """Allocate's answer. It creates nothing, so no container can start without PreStart."""
         tenant = self._state.new_tenant()
         driver, files = tenant.directory / _DRIVER, self._volume.files
@@ -66,9 +69,9 @@ class Wiring:
             )
         devices = str(tenant.directory / _DEVICES)
         answer.devices.add(container_path="/dev", host_path=devices, permissions="rwm")
-        # The card is not known yet, so NVIDIA's runtime must add nothing.
-        answer.variables.add(name="NVIDIA_VISIBLE_DEVICES", value="void")
-        answer.variables.add(name="TRITON_LIBCUDA_PATH", value=str(CONTAINER_DRIVER / LIBRARIES))
+        ours = {VISIBLE_DEVICES: NO_DEVICES, "TRITON_LIBCUDA_PATH": CONTAINER_DRIVER / LIBRARIES}
+        for name, value in {**variables, **ours}.items():
+            answer.variables.add(name=name, value=str(value))
         return answer
 
     def fill(self, lease: Lease, minors: Sequence[int], promise: wire.Message) -> bool:

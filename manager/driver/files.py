@@ -1,10 +1,11 @@
 """Finding the driver's files under a root, by the rules of NVIDIA's container toolkit."""
 
+import glob
 import hashlib
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from vcuda.errors import UserError
 MULTIARCH = f"{platform.machine()}-linux-gnu"
 CUDA, NVML = "libcuda.so", "libnvidia-ml.so"
 
-# Tried in turn when no root is given: the GPU Operator's, GKE's, and the host's own.
-USUAL_ROOTS = (Path("/run/nvidia/driver"), Path("/home/kubernetes/bin/nvidia"), Path("/"))
+# Tried in turn when no root is given: the GPU Operator's, GKE's, the host's /usr as Tencent's
+# DaemonSet mounts it, and our own.
+USUAL_ROOTS = tuple(
+    map(Path, ("/run/nvidia/driver", "/home/kubernetes/bin/nvidia", "/usr/local/host", "/"))
+)
 
 _LIBRARY_DIRECTORIES = [
     f"{usr}{directory}"
@@ -35,6 +39,7 @@ class DriverFiles:
     libraries: Mapping[str, Path]  # by file name
     aliases: Mapping[str, str]  # a soname or a plain .so, to the file name that it stands for
     programs: Mapping[str, Path]
+    extras: Mapping[str, Path]  # more libraries, which must not hide the image's own
     fingerprint: str
 
     @property
@@ -45,15 +50,19 @@ class DriverFiles:
     @property
     def load_names(self) -> list[str]:
         """What programs ask the loader for. Some libraries are asked for by full version."""
-        sonames = {name: file for name, file in self.aliases.items() if not name.endswith(".so")}
+        sonames = {
+            name: file
+            for name, file in self.aliases.items()
+            if file in self.libraries and not name.endswith(".so")
+        }
         return sorted({*sonames, *(set(self.libraries) - set(sonames.values())), CUDA})
 
 
-def find_driver(root: Path | None) -> DriverFiles:
-    """Raises UserError while there is none."""
+def find_driver(root: Path | None, extra_names: Sequence[str] = ()) -> DriverFiles:
+    """Raises UserError while there is none. An extra name is a program's, or begins a library's."""
     roots = [root] if root else USUAL_ROOTS
     for candidate in roots:
-        if files := _find_under(candidate):
+        if files := _find_under(candidate, extra_names):
             return files
     raise UserError(
         f"no NVIDIA driver ({CUDA}.1 and {NVML}.1) under {', '.join(map(str, roots))}; "
@@ -69,19 +78,27 @@ def loaded_version() -> str | None:
         return None
 
 
-def _find_under(root: Path) -> DriverFiles | None:
+def _find_under(root: Path, extra_names: Sequence[str]) -> DriverFiles | None:
     directories = [root / name for name in _LIBRARY_DIRECTORIES if (root / name).is_dir()]
     for version in _versions(directories):
         libraries = _libraries(directories, version)
         if not all(f"{name}.{version or 1}" in libraries for name in (CUDA, NVML)):
             continue
-        programs = dict(filter(None, (_program(root, name) for name in _PROGRAMS)))
+        programs = dict(filter(None, (_program(root, name) for name in (*_PROGRAMS, *extra_names))))
+        extras = {
+            path.name: path
+            for directory in reversed(directories)
+            for name in extra_names
+            for path in directory.glob(f"{glob.escape(name)}*")
+            if path.name not in libraries and _is_native_file(path)
+        }
         digest = hashlib.sha256()
-        for name, path in sorted((libraries | programs).items()):
+        for name, path in sorted((libraries | extras | programs).items()):
             status = path.stat()
             digest.update(f"{name} {status.st_size} {status.st_mtime_ns}".encode())
-        aliases = _aliases(libraries, version)
-        return DriverFiles(root, version, libraries, aliases, programs, digest.hexdigest()[:16])
+        aliases = _aliases(libraries | extras, version)
+        fingerprint = digest.hexdigest()[:16]
+        return DriverFiles(root, version, libraries, aliases, programs, extras, fingerprint)
     return None
 
 

@@ -34,7 +34,9 @@ _NVSWITCH = "switch"
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
+    index: int
     minor: int
+    bus_id: str
     model: str
     total: int
     reserved: int
@@ -84,7 +86,9 @@ class Nvml:
         mig = bool(mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
         memory = Memory(0, 0, 0) if mig else _memory(handle)  # MIG may refuse the question
         minor, model = pynvml.nvmlDeviceGetMinorNumber(handle), pynvml.nvmlDeviceGetName(handle)
-        return Gpu(uuid, minor, model, memory.total, memory.reserved, mig)
+        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        bus_id = pci.busId if pci else ""
+        return Gpu(uuid, index, minor, bus_id, model, memory.total, memory.reserved, mig)
 
     def _watch(self, uuid: str) -> None:
         if uuid not in self._watched:
@@ -114,19 +118,18 @@ class Nvml:
             return bool(pending or failed)
         return bool(_optional(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle))
 
-    def links(self, uuid: str, others: list[str]) -> dict[str, Link]:
-        handle, peers = self._handles[uuid], self._nvlink_peers(uuid)
-        links = {}
+    def links(self, gpu: Gpu, others: list[Gpu]) -> dict[str, Link]:
+        peers, links = self._nvlink_peers(gpu.uuid), {}
         for other in others:
-            level = _optional(
-                pynvml.nvmlDeviceGetTopologyCommonAncestor, handle, self._handles[other]
-            )
-            links[other] = _LINKS.get(level, Link.ACROSS_NUMA_NODES)
-            pci = _optional(pynvml.nvmlDeviceGetPciInfo, self._handles[other])
-            switched = _NVSWITCH in peers and _NVSWITCH in self._nvlink_peers(other)
-            if switched or (pci and pci.busId in peers):
-                links[other] = Link.NVLINK
+            switched = _NVSWITCH in peers and _NVSWITCH in self._nvlink_peers(other.uuid)
+            is_linked = switched or other.bus_id in peers
+            links[other.uuid] = Link.NVLINK if is_linked else self.pci_link(gpu.uuid, other.uuid)
         return links
+
+    def pci_link(self, uuid: str, other: str) -> Link:
+        handles = self._handles[uuid], self._handles[other]
+        level = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
+        return _LINKS.get(level, Link.ACROSS_NUMA_NODES)
 
     def _nvlink_peers(self, uuid: str) -> set[str]:
         """The PCI addresses at the far ends of a card's live NVLinks."""

@@ -19,7 +19,8 @@ class DriverVolume:
         self._state = state
         self._directory = state.driver / files.fingerprint
         self._lock = threading.Lock()
-        self._sources = {f"{LIBRARIES}/{name}": path for name, path in files.libraries.items()}
+        libraries = {**files.libraries, **files.extras}
+        self._sources = {f"{LIBRARIES}/{name}": path for name, path in libraries.items()}
         self._sources |= {f"{PROGRAMS}/{name}": path for name, path in files.programs.items()}
 
     def fill(self) -> None:

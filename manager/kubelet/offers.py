@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from manager.kubelet import wire
 
+# The kubelet reads at most 4 MiB in a message, and an unhealthy ID of six digits takes 21 bytes.
+MAX_IDS = 200_000
+
 
 class Offer(NamedTuple):
     healthy: frozenset[str]

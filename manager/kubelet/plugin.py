@@ -29,13 +29,13 @@ def check_directory(directory: Path) -> None:
 
 
 class Plugin:
-    """`allocate` answers for one container. `prestart` gets its IDs, and may raise UserError."""
+    """`allocate` and `prestart` each get one container's IDs. The second may raise UserError."""
 
     def __init__(
         self,
         resource: str,
         socket: Path,
-        allocate: Callable[[], wire.Message],
+        allocate: Callable[[Sequence[str]], wire.Message],
         prestart: Callable[[Sequence[str]], None],
     ) -> None:
         self.resource = resource
@@ -46,6 +46,7 @@ class Plugin:
         self._workers = ThreadPoolExecutor(MAX_CALLS, thread_name_prefix=socket.stem)
         self._server: grpc.Server | None = None
         self._registered_with: tuple[int, int] | None = None
+        self._must_reconnect = False
         self._offer: Offer | None = None
         self._changed = threading.Condition()
 
@@ -59,10 +60,18 @@ class Plugin:
                 self._offer = offer
                 self._changed.notify_all()
 
-    def stay_registered(self) -> None:
-        """Call every POLL_SECONDS. Raises UserError while there is no kubelet."""
+    def reconnect(self) -> None:
+        self._must_reconnect = True
+
+    def stay_registered(self) -> bool:
+        """Call every POLL_SECONDS. True if it registered now. Raises UserError with no kubelet."""
         if self._offer is None:
-            return
+            return False
+        if self._must_reconnect:
+            # We come back a poll later, or the kubelet may take the old stream's end for the new.
+            self._must_reconnect, self._registered_with = False, None
+            self.stop()
+            return False
         try:
             status = self._kubelet.stat()
         except OSError as error:
@@ -73,17 +82,19 @@ class Plugin:
             ) from None
         kubelet = (status.st_ino, status.st_ctime_ns)
         if kubelet == self._registered_with and self._socket.exists():
-            return
+            return False
         self._registered_with = None
         if self._server is None or not self._socket.exists():
             self._serve()
         self._register()
         self._registered_with = kubelet
         log.info("registered %s with the kubelet", self.resource)
+        return True
 
     def stop(self) -> None:
         if self._server:
             self._server.stop(grace=None).wait()
+            self._server = None
 
     def _serve(self) -> None:
         self.stop()  # first, because a server deletes its socket's path as it stops
@@ -141,7 +152,7 @@ class Plugin:
 
     def _on_allocate(self, request: wire.Message, _: grpc.ServicerContext) -> wire.Message:
         # An error here would fail the pod for good, so every check waits for PreStartContainer.
-        return wire.AllocateResponse(containers=[self._allocate() for _ in request.containers])
+        return wire.AllocateResponse(containers=[self._allocate(c.ids) for c in request.containers])
 
     def _on_prestart(self, request: wire.Message, call: grpc.ServicerContext) -> wire.Message:
         try:
