@@ -59,7 +59,8 @@ struct vcuda_card_ledger {
     uint64_t throttled_ns;  /* time that launches were held back */
     uint64_t refusals;      /* allocations refused */
     uint64_t context_bytes; /* what a context was last measured to cost; 0 before that */
-    uint64_t spare[2];
+    int64_t burst_rank;     /* card time used beyond the share; bursters with less go first */
+    uint64_t spare;
     uint64_t held[VCUDA_MAX_PROCESSES]; /* bytes, contexts and the driver's own included */
 };
 

@@ -1,0 +1,73 @@
+/* Granting and refusing memory, and the sizes that the program is told. */
+#include "memory.h"
+#include "monitor.h"
+
+static bool try_reserve(int card, int64_t bytes) {
+    HOLD(&books_lock);
+    return books_reserve(card, bytes);
+}
+
+bool cap_reserve(int card, int64_t bytes) {
+    if (try_reserve(card, bytes))
+        return true;
+    if (bytes > card_cap(card))
+        return false;
+    tenant_reap();
+    vmm_sweep_exports();
+    if (try_reserve(card, bytes))
+        return true;
+    pools_trim(card);
+    graphs_trim(card);
+    monitor_measure_here(card);
+    return try_reserve(card, bytes);
+}
+
+CUresult cap_refuse(int card, int64_t asked) {
+    monitor_refusal(card, asked, tenant_used(card));
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+void cap_settle(int card, int64_t pending, int64_t kept) {
+    HOLD(&books_lock);
+    books_settle(card, pending, kept);
+}
+
+void memory_after_fork(void) {
+    books_after_fork();
+    contexts_after_fork();
+    linear_after_fork();
+    arrays_after_fork();
+    pools_after_fork();
+    graphs_after_fork();
+    vmm_after_fork();
+}
+
+static int64_t room_left(int card) {
+    tenant_reap();
+    vmm_sweep_exports();
+    pools_refresh();
+    return most(card_cap(card) - tenant_used(card), 0);
+}
+
+#define SIZE_REPORTS(suffix, type)                                                                 \
+    CUresult cuMemGetInfo##suffix(type *free_bytes, type *total) {                                 \
+        TRY(DRIVER(cuMemGetInfo##suffix, free_bytes, total));                                      \
+        struct context *context;                                                                   \
+        TRY(context_of_stream(NULL, &context));                                                    \
+        if (total)                                                                                 \
+            *total = least((int64_t)*total, card_cap(context->card));                              \
+        if (free_bytes)                                                                            \
+            *free_bytes = least((int64_t)*free_bytes, room_left(context->card));                   \
+        return CUDA_SUCCESS;                                                                       \
+    }                                                                                              \
+    CUresult cuDeviceTotalMem##suffix(type *total, CUdevice device) {                              \
+        TRY(DRIVER(cuDeviceTotalMem##suffix, total, device));                                      \
+        int card;                                                                                  \
+        TRY(card_to_charge(device, &card));                                                        \
+        if (card >= 0)                                                                             \
+            *total = least((int64_t)*total, card_cap(card));                                       \
+        return CUDA_SUCCESS;                                                                       \
+    }
+
+SIZE_REPORTS(, unsigned)
+SIZE_REPORTS(_v2, size_t)

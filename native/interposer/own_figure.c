@@ -1,0 +1,54 @@
+#include "own_figure.h"
+#include "tenant.h"
+#include <stdlib.h>
+#include <unistd.h>
+
+#define FIRST_GUESS 64
+#define ATTEMPTS 4
+
+static enum { UNTRIED, ABSENT_BEFORE, UNPROVABLE } standing;
+
+static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
+    if (HAS(NVML, nvmlDeviceGetComputeRunningProcesses_v3))
+        return MANAGEMENT(nvmlDeviceGetComputeRunningProcesses_v3, device, count, list);
+    return MANAGEMENT(nvmlDeviceGetComputeRunningProcesses_v2, device, count, list);
+}
+
+/* -1 if NVML cannot say, 0 if it does not list our PID, otherwise at least 1. */
+static int64_t listed_bytes(int card) {
+    char uuid[UUID_TEXT_SIZE];
+    card_uuid(card, uuid);
+    nvmlDevice_t device;
+    if (MANAGEMENT(nvmlDeviceGetHandleByUUID, uuid, &device))
+        return -1;
+    unsigned count = 0, pid = getpid();
+    int64_t bytes = -1;
+    for (int attempt = 0; attempt < ATTEMPTS && bytes < 0; attempt++) {
+        count += FIRST_GUESS;
+        nvmlProcessInfo_t *list = calloc(count, sizeof *list);
+        if (list && list_processes(device, &count, list) == NVML_SUCCESS) {
+            bytes = 0;
+            for (unsigned i = 0; i < count; i++)
+                if (list[i].pid == pid) /* "not available" is all ones, so negative here */
+                    bytes = most((int64_t)list[i].usedGpuMemory, 1);
+        }
+        free(list);
+    }
+    return bytes;
+}
+
+void own_figure_before_context(int card) {
+    if (tenant.quota.flags & VCUDA_QUOTA_MANAGED || PEEK(standing) != UNTRIED)
+        return;
+    bool absent = MANAGEMENT(nvmlInit_v2) == NVML_SUCCESS && listed_bytes(card) == 0;
+    POKE(standing, absent ? ABSENT_BEFORE : UNPROVABLE);
+}
+
+uint64_t own_figure(int card) {
+    if (PEEK(standing) != ABSENT_BEFORE)
+        return 0;
+    int64_t bytes = listed_bytes(card);
+    return bytes > 1 ? bytes : 0;
+}
+
+void own_figure_after_fork(void) { standing = UNTRIED; }

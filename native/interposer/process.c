@@ -1,0 +1,104 @@
+#include "process.h"
+#include "memory/memory.h"
+#include "monitor.h"
+#include "slicing/slicer.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define VISIBLE_DEVICES "CUDA_VISIBLE_DEVICES"
+
+/* What pthread_atfork calls in glibc. Weak, because musl lacks it and must still load us. */
+extern int __register_atfork(void (*before)(void), void (*parent)(void), void (*child)(void),
+                             void *library) __attribute__((weak, visibility("default")));
+
+static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool ready;
+
+static void in_parent(void) { tenant_after_fork(false); }
+
+/* The child has none of our threads and none of the parent's memory on the card. */
+static void in_child(void) {
+    pthread_mutex_init(&starting, NULL);
+    ready = false;
+    tenant_after_fork(true);
+    monitor_after_fork();
+    memory_after_fork();
+    slicer_after_fork();
+}
+
+static void at_exit(void) {
+    monitor_stop();
+    slicer_stop();
+}
+
+static void watch_fork_and_exit(void) {
+    if (__register_atfork)
+        __register_atfork(tenant_before_fork, in_parent, in_child, NULL);
+    /* Registered after the driver has started, so it runs before the driver's own handlers. */
+    atexit(at_exit);
+}
+
+bool process_ready(void) {
+    if (ready)
+        return true;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_fork_and_exit);
+    HOLD(&starting);
+    if (!ready && tenant_join()) {
+        slicer_follow_quota();
+        monitor_start();
+        ready = true;
+    }
+    return ready;
+}
+
+/* The tenant's cards by UUID, narrowed and ordered as the program's own list says. Its numbers are
+ * positions among the tenant's cards, and it ends at the first entry that names none. */
+static void list_visible(const char *wish, char *list) {
+    *list = '\0';
+    for (int position = 0; position < (int)tenant.quota.card_count; position++) {
+        long card = position;
+        if (wish) {
+            char item[UUID_TEXT_SIZE], *end;
+            size_t length = strcspn(wish, ",");
+            snprintf(item, sizeof item, "%.*s", (int)length, wish);
+            wish += length + (wish[length] == ',');
+            card = strtol(item, &end, 10);
+            if (end == item)
+                card = length > strlen("GPU-") ? card_with_uuid(item) : NO_CARD;
+        }
+        if (card < 0 || card >= (long)tenant.quota.card_count)
+            return;
+        list += position ? sprintf(list, ",") : 0;
+        card_uuid((int)card, list);
+        list += UUID_TEXT_SIZE - 1;
+    }
+}
+
+/* The driver reads the variable once, in the first cuInit that succeeds. */
+static CUresult start_driver_on_own_cards(unsigned flags) {
+    static bool started;
+    HOLD(&starting);
+    if (started)
+        return DRIVER(cuInit, flags);
+    const char *wish = getenv(VISIBLE_DEVICES);
+    char list[VCUDA_MAX_CARDS * UUID_TEXT_SIZE], *saved = wish ? strdup(wish) : NULL;
+    list_visible(wish, list);
+    setenv(VISIBLE_DEVICES, list, true);
+    CUresult result = DRIVER(cuInit, flags);
+    if (saved)
+        setenv(VISIBLE_DEVICES, saved, true);
+    else
+        unsetenv(VISIBLE_DEVICES);
+    free(saved);
+    started = result == CUDA_SUCCESS;
+    return result;
+}
+
+CUresult cuInit(unsigned flags) {
+    if (!tenant_open())
+        return CUDA_ERROR_NOT_PERMITTED;
+    TRY(start_driver_on_own_cards(flags));
+    return process_ready() ? CUDA_SUCCESS : CUDA_ERROR_NOT_PERMITTED;
+}

@@ -1,0 +1,210 @@
+/* A bracket's life: opened, closed and debited its prediction, then settled at its measured time. */
+#include "lane.h"
+#include "memory/memory.h"
+#include <string.h>
+
+/* Only a kernel timed alone tells its own length. */
+#define ONE_SINGLE_IN 8
+#define OLDEST_BATCH (5 * MILLISECOND)
+#define FIRST_PATIENCE (100 * MILLISECOND)
+#define LAST_PATIENCE SECOND
+
+static struct bracket *take(struct lane *lane) {
+    struct bracket *bracket = lane->spare;
+    if (bracket)
+        lane->spare = bracket->next;
+    else if (lane->brackets_made < MAX_BRACKETS)
+        bracket = &lane->brackets[lane->brackets_made++];
+    return bracket;
+}
+
+static void debit(struct bracket *bracket, int64_t total, int64_t now) {
+    balance_charge(bracket->lane->card, total - bracket->debited, bracket->permit.burst, now);
+    bracket->debited = total;
+}
+
+static struct bracket *begin(struct lane *lane, const struct launch *launch, struct permit permit,
+                             bool batch) {
+    struct bracket *bracket = take(lane), **link = &lane->in_flight, *ahead = NULL;
+    if (!bracket)
+        return NULL;
+    for (; *link; link = &(*link)->next)
+        if ((*link)->first.queue == launch->queue)
+            ahead = *link;
+    CUevent start = timer_record(launch->context, launch->stream);
+    int64_t now = clock_now();
+    /* Not the tally, which a thread that has yet to notice an earlier closing may be reading. */
+    memset(&bracket->state, 0, sizeof *bracket - offsetof(struct bracket, state));
+    bracket->state = batch ? BATCH_OPEN : SINGLE_OPEN;
+    bracket->lane = lane;
+    bracket->first = *launch;
+    bracket->permit = permit;
+    bracket->start = start;
+    bracket->batch = batch;
+    bracket->gapless = !batch && ahead;
+    bracket->opened_at = bracket->quiet_since = now;
+    bracket->began_at = !ahead || ahead->stale ? now : 0;
+    bracket->launches_seen = 1;
+    bracket->ahead = ahead;
+    if (ahead)
+        ahead->behind = bracket;
+    POKE(bracket->tally.launches, launch->key != 0);
+    POKE(bracket->tally.predicted, launch->typical);
+    POKE(bracket->tally.weight, launch->weight);
+    POKE(bracket->tally.key, launch->key);
+    return *link = bracket;
+}
+
+struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit, bool may_batch) {
+    bool batch = may_batch && launch->known && launch->weight <= LONGEST_BATCHED && !permit.forced &&
+                 !captures && !lane->singles_owed && ++lane->opened % ONE_SINGLE_IN;
+    lane->singles_owed -= lane->singles_owed > 0;
+    if (!batch && timer_wants_calibration(launch->context)) {
+        struct launch nothing = {launch->context, launch->stream, launch->queue, 0, true, 0, 0};
+        struct bracket *empty = begin(lane, &nothing, permit, false);
+        if (empty)
+            bracket_close(empty, true, empty->opened_at);
+    }
+    struct bracket *bracket = begin(lane, launch, permit, batch);
+    if (!bracket)
+        balance_charge(lane->card, launch->typical, permit.burst, clock_now());
+    else if (bracket->ahead && !PEEK(bracket->ahead->tally.launches))
+        bracket->gapless = bracket->gapless && bracket->ahead->gapless;
+    return bracket;
+}
+
+void bracket_close(struct bracket *bracket, bool by_owner, int64_t now) {
+    struct launch *first = &bracket->first;
+    CUcontext popped;
+    POKE(bracket->tally.serial, PEEK(bracket->tally.serial) + 1);
+    if (by_owner) {
+        bracket->end = timer_record(first->context, first->stream);
+    } else if (first->stream != CU_STREAM_PER_THREAD && /* which only its thread can name */
+               !DRIVER(cuCtxPushCurrent_v2, first->context->handle)) {
+        bracket->end = timer_record(first->context, first->stream);
+        DRIVER(cuCtxPopCurrent_v2, &popped);
+    }
+    bracket->state = CLOSED;
+    bracket->closed_at = now;
+    bracket->lane->launched_at = most(bracket->lane->launched_at, by_owner ? now : bracket->quiet_since);
+    debit(bracket, most(PEEK(bracket->tally.predicted), bracket->debited), now);
+}
+
+void brackets_close_batches(struct lane *lane, int64_t now) {
+    for (struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
+        if (bracket->state == BATCH_OPEN)
+            bracket_close(bracket, false, now);
+}
+
+static void close_if_quiet(struct bracket *batch, int64_t now) {
+    uint32_t launches = PEEK(batch->tally.launches);
+    if (launches != batch->launches_seen)
+        batch->quiet_since = now;
+    batch->launches_seen = launches;
+    if (now - batch->quiet_since >= IDLE || now - batch->opened_at >= OLDEST_BATCH)
+        bracket_close(batch, false, now);
+}
+
+static void settle(struct bracket **link, int64_t now) {
+    struct bracket *bracket = *link;
+    struct lane *lane = bracket->lane;
+    int64_t elapsed, work = timer_measure(bracket, &elapsed, now);
+    if (bracket->permit.brief) {
+        lane->brief.work += work;
+        lane->brief.total += least(work, PEEK(bracket->tally.predicted));
+    } else {
+        lane->turn.work += work;
+        work = turn_own_time(lane, work);
+    }
+    debit(bracket, work, now);
+    __atomic_add_fetch(&tenant.cards[lane->card].busy_ns, work, __ATOMIC_RELAXED);
+    if (bracket->behind) {
+        bracket->behind->ahead = NULL;
+        int64_t ended_at = most(bracket->began_at + elapsed, bracket->pending_at);
+        bracket->behind->began_at = clamp(ended_at, bracket->behind->opened_at, now);
+    }
+    if (!bracket->stale)
+        lane->idle_since = now;
+    lane->stale_count -= bracket->stale;
+    timer_recycle(bracket->first.context, bracket->start);
+    timer_recycle(bracket->first.context, bracket->end);
+    *link = bracket->next;
+    bracket->next = lane->spare;
+    lane->spare = bracket;
+}
+
+static bool has_finished(struct bracket *bracket, int64_t now) {
+    if (bracket->state != CLOSED || bracket->ahead)
+        return false;
+    if (!bracket->end)
+        return now >= bracket->began_at + PEEK(bracket->tally.predicted);
+    if (DRIVER(cuEventQuery, bracket->end) != CUDA_ERROR_NOT_READY)
+        return true;
+    bracket->pending_at = now;
+    for (struct bracket *later = bracket->behind; later; later = later->behind)
+        later->gapless |= later->state == CLOSED;
+    return false;
+}
+
+/* A persistent kernel never ends, and another may be waiting for a launch that we hold back. */
+static void give_up_if_stale(struct bracket *bracket, int64_t now) {
+    struct lane *lane = bracket->lane;
+    int64_t patience = 2 * PEEK(bracket->tally.predicted) + (FIRST_PATIENCE << least(lane->stale_count, 4));
+    if (bracket->stale || !bracket->began_at || now - bracket->began_at < least(patience, LAST_PATIENCE))
+        return;
+    bracket->stale = true;
+    lane->stale_count++;
+    lane->idle_since = lane->forced_at = now;
+    lane->turn.work += bracket->permit.brief ? 0 : now - bracket->began_at;
+    debit(bracket, most(now - bracket->began_at, bracket->debited), now);
+    if (bracket->behind)
+        bracket->behind->began_at = now;
+}
+
+void brackets_collect(struct lane *lane, int64_t now) {
+    lane->collected_at = now;
+    for (struct bracket **link = &lane->in_flight, *bracket; (bracket = *link);) {
+        if (bracket->state == BATCH_OPEN)
+            close_if_quiet(bracket, now);
+        if (has_finished(bracket, now)) {
+            settle(link, now);
+        } else {
+            give_up_if_stale(bracket, now);
+            link = &bracket->next;
+        }
+    }
+}
+
+void brackets_survey(struct lane *lane, int64_t now) {
+    struct flight flight = {.next_end = NEVER};
+    int64_t began_at = now, predicted_in_all = 0;
+    for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next) {
+        if (bracket->stale)
+            continue;
+        int64_t predicted = PEEK(bracket->tally.predicted);
+        flight.count++;
+        flight.batch_open |= bracket->state == BATCH_OPEN;
+        flight.weight += PEEK(bracket->tally.weight);
+        predicted_in_all += predicted;
+        if (!bracket->began_at)
+            continue;
+        began_at = least(began_at, bracket->began_at);
+        flight.next_end = least(flight.next_end, bracket->began_at + predicted);
+        flight.overdue |= bracket->state == CLOSED && !bracket->permit.forced &&
+                          bracket->pending_at - bracket->began_at > 2 * predicted + LONGEST_NAP;
+    }
+    flight.last_end = began_at + predicted_in_all;
+    lane->flight = flight;
+}
+
+void brackets_drop(struct lane *lane, const struct context *context, int64_t now) {
+    for (struct bracket **link = &lane->in_flight, *bracket; (bracket = *link);) {
+        if (bracket->first.context != context) {
+            link = &bracket->next;
+            continue;
+        }
+        POKE(bracket->tally.serial, PEEK(bracket->tally.serial) + 1);
+        POKE(bracket->tally.predicted, most(PEEK(bracket->tally.predicted), bracket->debited));
+        settle(link, now);
+    }
+}

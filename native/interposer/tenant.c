@@ -1,0 +1,232 @@
+#include "tenant.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define CONTAINER_CONFIG "/etc/vcuda"
+#define CONTAINER_SHARED "/run/vcuda"
+#define TENANT_VARIABLE "VCUDA_TENANT_DIR"
+#define FIX "restart the pod, or start the program with `vcuda run`"
+#define MAX_DEVICES 64
+
+struct tenant tenant = {.slot = -1};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool opened, joined;
+static bool complained;
+/* Holds the slot's lock. It is never mapped: a mapping would keep the lock alive in a child. */
+static int ledger_file = -1;
+
+static int open_in(const char *directory, const char *name, int flags) {
+    char path[PATH_MAX + 16];
+    snprintf(path, sizeof path, "%s/%s", directory, name);
+    return open(path, flags | O_CLOEXEC | O_NONBLOCK);
+}
+
+static bool fail(const char *directory, const char *name, const char *problem, const char *fix) {
+    if (!complained)
+        complain("CUDA is off because %s/%s %s: %s", directory, name, problem, fix);
+    complained = true;
+    return false;
+}
+
+static uint32_t crc32(const uint8_t *bytes, size_t size) {
+    uint32_t crc = UINT32_MAX;
+    for (size_t bit = 0; bit < size * 8; bit++) {
+        crc ^= bit % 8 ? 0 : bytes[bit / 8];
+        crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
+    }
+    return ~crc;
+}
+
+/* NULL, or what is wrong with the quota. */
+static const char *read_quota(struct vcuda_quota *quota) {
+    int file = open_in(tenant.config, "quota", O_RDONLY);
+    if (file < 0)
+        return errno == ENOENT ? "is missing" : "cannot be read";
+    *quota = (struct vcuda_quota){0};
+    ssize_t size = read(file, quota, sizeof *quota);
+    close(file);
+    if (quota->magic == VCUDA_QUOTA_MAGIC && quota->version > VCUDA_QUOTA_VERSION)
+        return "is of a newer version than this library reads";
+    bool sound = size == sizeof *quota && quota->magic == VCUDA_QUOTA_MAGIC &&
+                 quota->checksum == crc32((void *)quota, offsetof(struct vcuda_quota, checksum)) &&
+                 quota->card_count >= 1 && quota->card_count <= VCUDA_MAX_CARDS;
+    for (uint32_t card = 0; sound && card < quota->card_count; card++)
+        sound = quota->cards[card].core && quota->cards[card].core_limit;
+    return sound ? NULL : "is damaged";
+}
+
+static bool map_ledger(void) {
+    int file = open_in(tenant.shared, "ledger", O_RDWR);
+    if (file < 0)
+        return fail(tenant.shared, "ledger", "cannot be opened for writing", FIX);
+    size_t size = sizeof *tenant.ledger + tenant.quota.card_count * sizeof *tenant.cards;
+    struct vcuda_ledger *ledger = MAP_FAILED;
+    if (lseek(file, 0, SEEK_END) == (off_t)size)
+        ledger = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    if (ledger != MAP_FAILED && ledger->magic == VCUDA_LEDGER_MAGIC &&
+        ledger->version == VCUDA_LEDGER_VERSION) {
+        tenant.ledger = ledger;
+        tenant.cards = (struct vcuda_card_ledger *)(ledger + 1);
+        return true;
+    }
+    if (ledger != MAP_FAILED)
+        munmap(ledger, size);
+    return fail(tenant.shared, "ledger", "is damaged or of another version", FIX);
+}
+
+static bool open_locked(void) {
+    if (opened)
+        return true;
+    /* In a container the environment is the pod's to set, so it has no say. */
+    const char *directory = access(CONTAINER_CONFIG, F_OK) ? secure_getenv(TENANT_VARIABLE) : NULL;
+    snprintf(tenant.config, PATH_MAX, "%s%s", directory ?: CONTAINER_CONFIG,
+             directory ? "/config" : "");
+    snprintf(tenant.shared, PATH_MAX, "%s%s", directory ?: CONTAINER_SHARED,
+             directory ? "/shared" : "");
+    const char *problem = read_quota(&tenant.quota);
+    if (problem)
+        return fail(tenant.config, "quota", problem, FIX);
+    return opened = map_ledger();
+}
+
+bool tenant_open(void) {
+    if (opened)
+        return true;
+    HOLD(&lock);
+    return open_locked();
+}
+
+static bool lock_slot(int file, int slot, short type) {
+    struct flock range = {.l_type = type, .l_start = slot, .l_len = 1};
+    return fcntl(file, F_OFD_SETLK, &range) == 0;
+}
+
+int claim_slot(int file, int slot_count) {
+    for (int slot = 0; slot < slot_count; slot++)
+        if (lock_slot(file, slot, F_WRLCK))
+            return slot;
+    return -1;
+}
+
+static void clear_slot(int slot) {
+    for (uint32_t card = 0; card < tenant.quota.card_count; card++)
+        __atomic_store_n(&tenant.cards[card].held[slot], 0, __ATOMIC_SEQ_CST);
+    POKE(tenant.ledger->pids[slot], 0);
+}
+
+bool tenant_join(void) {
+    if (joined)
+        return true;
+    HOLD(&lock);
+    if (joined || !open_locked())
+        return joined;
+    if (ledger_file < 0)
+        ledger_file = open_in(tenant.shared, "ledger", O_RDWR);
+    if (ledger_file < 0)
+        return fail(tenant.shared, "ledger", "cannot be opened for writing", FIX);
+    int slot = claim_slot(ledger_file, VCUDA_MAX_PROCESSES);
+    if (slot < 0)
+        return fail(tenant.shared, "ledger", "has no free slot",
+                    "at most 1024 processes of a container can use CUDA at once");
+    clear_slot(slot);
+    POKE(tenant.ledger->pids[slot], getpid());
+    __atomic_fetch_max(&tenant.ledger->slots_used, slot + 1, __ATOMIC_SEQ_CST);
+    tenant.slot = slot;
+    return joined = true;
+}
+
+static int slots_used(void) {
+    return (int)least(__atomic_load_n(&tenant.ledger->slots_used, __ATOMIC_SEQ_CST),
+                      VCUDA_MAX_PROCESSES);
+}
+
+void tenant_reap(void) {
+    HOLD(&lock);
+    if (ledger_file < 0)
+        ledger_file = open_in(tenant.shared, "ledger", O_RDWR);
+    /* Owning a slot for a moment proves that its process is dead, and keeps a new one out. */
+    for (int slot = 0, count = slots_used(); slot < count; slot++) {
+        if (slot != tenant.slot && PEEK(tenant.ledger->pids[slot]) &&
+            lock_slot(ledger_file, slot, F_WRLCK)) {
+            clear_slot(slot);
+            lock_slot(ledger_file, slot, F_UNLCK);
+        }
+    }
+}
+
+int64_t tenant_used(int card) {
+    uint64_t used = 0;
+    for (int slot = 0, count = slots_used(); slot < count; slot++)
+        used += __atomic_load_n(&tenant.cards[card].held[slot], __ATOMIC_SEQ_CST);
+    return used < (uint64_t)UNCAPPED ? (int64_t)used : UNCAPPED;
+}
+
+void tenant_reload_shares(void) {
+    struct vcuda_quota fresh;
+    if (read_quota(&fresh))
+        return; /* running processes keep the limits that they have */
+    POKE(tenant.quota.policy, fresh.policy);
+    for (uint32_t card = 0; card < least(fresh.card_count, tenant.quota.card_count); card++) {
+        POKE(tenant.quota.cards[card].core, fresh.cards[card].core);
+        POKE(tenant.quota.cards[card].core_limit, fresh.cards[card].core_limit);
+    }
+}
+
+void tenant_before_fork(void) { pthread_mutex_lock(&lock); }
+
+void tenant_after_fork(bool in_child) {
+    if (in_child && ledger_file >= 0) {
+        close(ledger_file);
+        ledger_file = tenant.slot = -1;
+        joined = false;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+void card_uuid(int card, char text[static UUID_TEXT_SIZE]) {
+    const uint8_t *b = tenant.quota.cards[card].uuid;
+    snprintf(text, UUID_TEXT_SIZE,
+             "GPU-%02x%02x%02x%02x-%02x%02x-%02x%02x-%02x%02x-%02x%02x%02x%02x%02x%02x", b[0], b[1],
+             b[2], b[3], b[4], b[5], b[6], b[7], b[8], b[9], b[10], b[11], b[12], b[13], b[14],
+             b[15]);
+}
+
+int card_with_uuid(const char *text) {
+    for (int card = 0; card < (int)tenant.quota.card_count; card++) {
+        char own[UUID_TEXT_SIZE];
+        card_uuid(card, own);
+        if (!strncasecmp(own, text, strlen(text)))
+            return card;
+    }
+    return FOREIGN_CARD;
+}
+
+int card_of_device(CUdevice device) {
+    static int cards_plus_one[MAX_DEVICES];
+    if (device < 0 || device >= MAX_DEVICES)
+        return NO_CARD;
+    int card = PEEK(cards_plus_one[device]) - 1;
+    if (card >= 0)
+        return card;
+    CUuuid uuid;
+    if (DRIVER(cuDeviceGetUuid, &uuid, device))
+        return NO_CARD;
+    if (!tenant_join())
+        return FOREIGN_CARD;
+    for (card = 0; card < (int)tenant.quota.card_count; card++) {
+        if (!memcmp(tenant.quota.cards[card].uuid, uuid.bytes, sizeof uuid.bytes)) {
+            POKE(cards_plus_one[device], card + 1);
+            return card;
+        }
+    }
+    return FOREIGN_CARD;
+}

@@ -1,0 +1,196 @@
+/* The hooks that hooks.def makes from an action: its BEFORE_ part, the driver's call, and its AFTER_
+ * part. Actions see the call's parameters by name, and AFTER_ may change `result`. */
+#include "memory/memory.h"
+#include "slicing/slicer.h"
+
+/* A smaller copy to or from the host is over too soon to be worth ending a batch for. */
+#define LARGE_HOST_COPY (32 << 10)
+#define MAX_DEVICES_AT_ONCE VCUDA_MAX_CARDS
+
+static inline uint64_t kernel_key(CUfunction function, uint64_t x, uint64_t y, uint64_t z,
+                                  uint64_t threads) {
+    return cost_key((uintptr_t)function, x ^ y << 24 ^ z << 40 ^ threads << 53);
+}
+
+static uint64_t configured_key(CUfunction function, const CUlaunchConfig *config) {
+    if (!config)
+        return 0;
+    return kernel_key(function, config->gridDimX, config->gridDimY, config->gridDimZ,
+                      (uint64_t)config->blockDimX * config->blockDimY * config->blockDimZ);
+}
+
+/* Sizes within an eighth of each other count as one kernel. */
+static uint64_t size_key(uint64_t size) {
+    int shift = (int)most(60 - __builtin_clzll(size | 1), 0);
+    return cost_key(1, size >> shift << shift);
+}
+
+static bool is_on_card(CUmemorytype type, CUdeviceptr address) {
+    unsigned found = type;
+    if (type == CU_MEMORYTYPE_UNIFIED &&
+        DRIVER(cuPointerGetAttribute, &found, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address))
+        return false;
+    return found != CU_MEMORYTYPE_HOST;
+}
+
+static bool within_card(CUdeviceptr to, CUdeviceptr from) {
+    return is_on_card(CU_MEMORYTYPE_UNIFIED, to) && is_on_card(CU_MEMORYTYPE_UNIFIED, from);
+}
+
+static uint64_t batch_size(const size_t *sizes, size_t count) {
+    uint64_t total = 0;
+    for (size_t i = 0; sizes && i < count; i++)
+        total += sizes[i];
+    return total;
+}
+
+static bool operand_on_card(const CUmemcpy3DOperand *operand) {
+    return operand->type != CU_MEMCPY_OPERAND_TYPE_POINTER ||
+           is_on_card(CU_MEMORYTYPE_UNIFIED, operand->op.ptr.ptr);
+}
+
+static uint64_t boxes_size(const CUDA_MEMCPY3D_BATCH_OP *boxes, size_t count) {
+    uint64_t total = 0;
+    for (size_t i = 0; boxes && i < count; i++)
+        total += boxes[i].extent.width * boxes[i].extent.height * boxes[i].extent.depth;
+    return total;
+}
+
+static struct admission admit_transfer(CUstream stream, bool on_card, uint64_t size) {
+    if (on_card)
+        return slicer_admit(stream, size_key(size));
+    if (size >= LARGE_HOST_COPY)
+        slicer_end_batch();
+    return (struct admission){0};
+}
+
+static void remeasure(void) {
+    struct context *context;
+    if (!context_of_stream(NULL, &context))
+        monitor_measure_soon(context->card);
+}
+
+#define STREAM plain_stream(stream, per_thread)
+#define ADMITTED(call)                                                                             \
+    struct admission admission = call;                                                             \
+    TRY(admission.refusal)
+
+#define BEFORE_WORKS(in, key) ADMITTED(slicer_admit(plain_stream(in, per_thread), key))
+#define AFTER_WORKS(in, key) slicer_launched(admission, result)
+
+#define BEFORE_MOVES(on_card, size)                                                                \
+    ADMITTED(admit_transfer(STREAM, !PEEK(slicer_off) && (on_card), size))
+#define AFTER_MOVES(on_card, size) slicer_launched(admission, result)
+
+#define BEFORE_MOVES_BOX(depth)                                                                    \
+    BEFORE_MOVES(copy && is_on_card(copy->srcMemoryType, copy->srcDevice) &&                       \
+                     is_on_card(copy->dstMemoryType, copy->dstDevice),                             \
+                 copy ? copy->WidthInBytes * copy->Height * (depth) : 0)
+#define AFTER_MOVES_BOX(depth) AFTER_MOVES(, )
+
+/* A batch is taken to be of the same kind as its first copy. */
+#define BEFORE_MOVES_BATCH                                                                         \
+    BEFORE_MOVES(count && to && from && within_card(*to, *from), batch_size(sizes, count))
+#define AFTER_MOVES_BATCH AFTER_MOVES(, )
+
+#define BEFORE_MOVES_BOXES(count)                                                                  \
+    BEFORE_MOVES((count) && boxes && operand_on_card(&boxes->src) && operand_on_card(&boxes->dst), \
+                 boxes_size(boxes, count))
+#define AFTER_MOVES_BOXES(count) AFTER_MOVES(, )
+
+#define BEFORE_WITHOUT_STREAM(action)                                                              \
+    CUstream stream = NULL;                                                                        \
+    BEFORE_##action
+#define AFTER_WITHOUT_STREAM(action) AFTER_##action
+
+#define BEFORE_UPLOADS                                                                             \
+    struct graph_request request;                                                                  \
+    TRY(graphs_begin_backing(&request, graph, STREAM))
+#define AFTER_UPLOADS result = graphs_end_backing(&request, result, STREAM)
+
+/* Admitted first, so that the reserves are not locked while the launch is held back. */
+#define BEFORE_LAUNCHES_GRAPH                                                                      \
+    BEFORE_WORKS(stream, cost_key((uintptr_t)graph, 0));                                           \
+    struct graph_request request;                                                                  \
+    CUresult refusal = graphs_begin_backing(&request, graph, STREAM);                              \
+    if (refusal) {                                                                                 \
+        slicer_launched(admission, refusal);                                                       \
+        return refusal;                                                                            \
+    }
+#define AFTER_LAUNCHES_GRAPH                                                                       \
+    AFTER_UPLOADS;                                                                                 \
+    AFTER_WORKS(, )
+
+#define BEFORE_ALLOCATES_FROM(pool)                                                                \
+    struct pool_request request;                                                                   \
+    TRY(pools_begin_allocation(&request, pool, size, STREAM))
+#define AFTER_ALLOCATES_FROM(pool) result = pools_end_allocation(&request, result, address, STREAM)
+
+#define BEFORE_FREES                                                                               \
+    struct entry allocation = linear_begin_free(stream_is_capturing(STREAM) ? 0 : address)
+#define AFTER_FREES result = linear_end_free(allocation, result)
+
+#define BEFORE_REMEASURES
+#define AFTER_REMEASURES                                                                           \
+    if (!result)                                                                                   \
+    remeasure()
+
+#define BEFORE_SWITCHES_TO(next)                                                                   \
+    if (open_batch.context != (next))                                                              \
+    slicer_end_batch()
+#define AFTER_SWITCHES_TO(next)
+
+#define BEFORE_ENDS_BATCH slicer_end_batch()
+#define AFTER_ENDS_BATCH
+
+/* Pools give back their excess at a synchronize. */
+#define BEFORE_SYNCHRONIZES slicer_end_batch()
+#define AFTER_SYNCHRONIZES                                                                         \
+    slicer_synchronized();                                                                         \
+    pools_refresh()
+
+#define BEFORE_DESTROYS_STREAM slicer_leave_stream(stream)
+#define AFTER_DESTROYS_STREAM
+
+#define BEFORE_BEGINS_CAPTURE slicer_capture_begins()
+#define AFTER_BEGINS_CAPTURE                                                                       \
+    if (result)                                                                                    \
+    slicer_capture_ended()
+
+/* An invalidated capture ends with an error; other errors leave it going. */
+#define BEFORE_ENDS_CAPTURE bool was_capturing = STREAM && stream_is_capturing(STREAM)
+#define AFTER_ENDS_CAPTURE                                                                         \
+    if (was_capturing && (!result || !stream_is_capturing(STREAM)))                                \
+    slicer_capture_ended()
+
+#define WRAP(name, parameters, arguments, per_thread_default, action)                              \
+    CUresult name parameters {                                                                     \
+        __attribute__((unused)) const bool per_thread = per_thread_default;                        \
+        if (!HAS(CUDA, name))                                                                      \
+            return CUDA_ERROR_NOT_SUPPORTED;                                                       \
+        BEFORE_##action;                                                                           \
+        CUresult result = PEEK(real.name) arguments;                                               \
+        AFTER_##action;                                                                            \
+        return result;                                                                             \
+    }
+#include "hooks.def"
+
+CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *list, unsigned count,
+                                              unsigned flags) {
+    struct admission admissions[MAX_DEVICES_AT_ONCE];
+    CUresult result = CUDA_SUCCESS;
+    unsigned admitted = 0;
+    while (list && admitted < least(count, MAX_DEVICES_AT_ONCE) && !result) {
+        const CUDA_LAUNCH_PARAMS *item = &list[admitted];
+        /* Never a batch, which the next card's admission would close before the launch. */
+        admissions[admitted] = slicer_admit_slowly(
+            plain_stream(item->hStream, false),
+            kernel_key(item->function, item->gridDimX, item->gridDimY, item->gridDimZ, 0), false);
+        result = admissions[admitted++].refusal;
+    }
+    if (!result)
+        result = DRIVER(cuLaunchCooperativeKernelMultiDevice, list, count, flags);
+    while (admitted)
+        slicer_launched(admissions[--admitted], result);
+    return result;
+}
