@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 class UserError(Exception):
     """One line that names the cause and the fix."""
 
+    exit_status = 2
+
 
 def printable(text: str) -> str:
     """The text with line breaks and control characters escaped, so that it stays text."""
@@ -22,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def exit_on_user_error(main: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a command end with one line and status 2 on a UserError, and quietly on Ctrl-C."""
+    """Make a command end with one line and its status on a UserError, and quietly on Ctrl-C."""
 
     @functools.wraps(main)
     def command(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -30,7 +32,7 @@ def exit_on_user_error(main: Callable[Arguments, Result]) -> Callable[Arguments,
             return main(*args, **kwargs)
         except UserError as error:
             print(f"{Path(sys.argv[0]).name}: {printable(str(error))}", file=sys.stderr)
-            raise SystemExit(2) from None
+            raise SystemExit(error.exit_status) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
 
