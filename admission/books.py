@@ -7,7 +7,7 @@ for it, or that its annotations claim. Everything is keyed by pod UID, and nothi
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from vcuda.dialects.records import HOLD_NS, bound_tenant, claiming_tenant, read_
 from vcuda.errors import UserError
 from vcuda.kube import Node, Pod
 from vcuda.placement import NoRoomError, misfit
+from vcuda.placement.explain import has_room, too_large
 from vcuda.placement.fleet import NodeState
-from vcuda.placement.node import Search, fullest_first
 from vcuda.placement.planner import Choice, Plan, Planner
 from vcuda.placement.tenants import Host, Tenant, settle
 from vcuda.requests import InvalidRequestError, Placement, PodRequest
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
     choice: Choice | None
     made_ns: int
     passed: list[str]
-    reasons: list[str]  # for each node offered, when none passed
+    reasons: dict[str, str]  # for each node offered, when none passed
 
 
 class Books:
@@ -49,6 +49,8 @@ class Books:
         self._lock = threading.Lock()
         self._planner = Planner(default_policy)
         self._hosts: dict[str, Host] = {}
+        self._withdrawn: Mapping[str, frozenset[int]] = {}  # minors, by node
+        self._memory_unit = 0  # of the node last seen that has one
         self._is_bound: dict[str, bool] = {}  # every live pod that the watch has shown
         self._holds: dict[str, Hold] = {}
         self._tenants: dict[str, Tenant] = {}
@@ -68,8 +70,17 @@ class Books:
         with self._lock:
             if self._hosts.get(name) != host:
                 self._hosts[name] = host
+                self._memory_unit = host.memory_unit or self._memory_unit
                 self._unsettled.add(name)
                 self._roomier.add(name)
+
+    def see_withdrawn(self, minors_by_node: Mapping[str, frozenset[int]]) -> None:
+        """These are all the cards that operators have withdrawn."""
+        with self._lock:
+            changed = {name for name, _ in self._withdrawn.items() ^ minors_by_node.items()}
+            self._withdrawn = minors_by_node
+            self._unsettled |= changed
+            self._roomier |= changed
 
     def forget_nodes(self, names: Collection[str]) -> None:
         with self._lock:
@@ -91,7 +102,7 @@ class Books:
             if uid not in self._is_bound:
                 with suppress(InvalidRequestError):
                     request = tenant.request if tenant else read_request(pod)
-                    self._planner.priced.mix.observe(request)
+                    self._planner.priced.mix.observe(request.in_unit(self._memory_unit))
             self._is_bound[uid] = tenant is not None
             if tenant:
                 self._holds.pop(uid, None)
@@ -134,15 +145,15 @@ class Books:
         uid = pod.metadata.uid
         with self._lock:
             if pinned := self._pinned(uid, offered):
-                return Verdict(pinned, self._holds[uid].made_ns, [pinned.node], [])
+                return Verdict(pinned, self._holds[uid].made_ns, [pinned.node], {})
             self._charge(uid, None)
             plan = self._plan(request, offered)
             choice = plan.best()
             made_ns = self._hold(pod, request, choice).made_ns
             if choice is None:
-                return Verdict(None, made_ns, [], plan.reasons())
+                return Verdict(None, made_ns, [], dict(zip(offered, plan.reasons(), strict=True)))
             passed = list(plan.node_costs()) if every_fit else []
-            return Verdict(choice, made_ns, passed or [choice.node], [])
+            return Verdict(choice, made_ns, passed or [choice.node], {})
 
     def is_current(self, uid: str, verdict: Verdict) -> bool:
         with self._lock:
@@ -204,8 +215,18 @@ class Books:
         with self._lock:
             tenants = self._tenants_by_node.get(node, {})
             staying = {key: one for key, one in tenants.items() if key != uid and key not in gone}
-            state, _ = settle(self._hosts.get(node, Host()), staying)
-        return Search(request, state.cards, state.used, fullest_first).run() is not None
+            state, _ = settle(self._host(node), staying)
+        return has_room(request, state)
+
+    def hosts(self, names: Iterable[str]) -> list[Host]:
+        with self._lock:
+            return [self._host(name) for name in names]
+
+    def residents(self, node: str) -> dict[str, Tenant]:
+        """The node's tenants, by UID, without those that only have a reservation."""
+        with self._lock:
+            tenants, holds = self._tenants_by_node.get(node, {}), self._holds
+            return {u: one for u, one in tenants.items() if u not in holds or holds[u].bindings}
 
     # Upkeep
 
@@ -247,13 +268,17 @@ class Books:
             kinds = self._planner.fleet.kinds_present()
         self._planner.priced.learn(kinds)
 
-    def largest(self) -> tuple[int, int]:
-        """The size of the largest card, and the most cards on one node."""
+    def never_fits(self, request: PodRequest) -> str | None:
+        """Why the pod is too large for today's nodes. With no cards yet, any size may come."""
         with self._lock:
             self._settle()
             fleet = self._planner.fleet
             sizes = [kind.size for kind in fleet.kinds_present()]
-            return max(sizes, default=0), int(fleet.card_count.max())
+            units = fleet.memory_unit[fleet.memory_unit > 0]
+            if not sizes or (request.memory_unit and not len(units)):
+                return None
+            request = request.in_unit(int(units.min()) if len(units) else 0)
+            return too_large(request, max(sizes), int(fleet.card_count.max()))
 
     def states(self) -> dict[str, NodeState]:
         with self._lock:
@@ -265,6 +290,9 @@ class Books:
             return sum(uid in self._tenants for uid in self._holds)
 
     # With the lock held
+
+    def _host(self, name: str) -> Host:
+        return self._hosts.get(name, Host()).without(self._withdrawn.get(name, ()))
 
     def _pinned(self, uid: str, offered: Sequence[str]) -> Choice | None:
         if self._is_bound.get(uid):
@@ -285,7 +313,7 @@ class Books:
             return None
         self._settle()
         state = self._planner.fleet.state(node)
-        if misfit(request, held.placement, state.cards, state.used):
+        if misfit(request.in_unit(state.memory_unit), held.placement, state.cards, state.used):
             return None
         return Choice(node, held.placement)
 
@@ -305,7 +333,8 @@ class Books:
         before = self._holds.get(uid)
         made_ns = max(now, before.made_ns + 1) if before else now
         hold = self._holds[uid] = Hold(pod, made_ns, now + HOLD_NS)
-        self._charge(uid, Tenant(choice.node, request, choice.placement) if choice else None)
+        tenant = choice and Tenant(pod.full_name, choice.node, request, choice.placement)
+        self._charge(uid, tenant)
         return hold
 
     def _is_current(self, uid: str, verdict: Verdict) -> bool:
@@ -334,7 +363,7 @@ class Books:
         """Recount each changed node from its tenants, so that no error can build up."""
         for name in sorted(self._unsettled):
             if name in self._hosts:
-                state, _ = settle(self._hosts[name], self._tenants_by_node.get(name, {}))
+                state, _ = settle(self._host(name), self._tenants_by_node.get(name, {}))
                 self._planner.fleet.set(name, state)
             else:
                 self._planner.fleet.remove(name)

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from admission.books import Books, Verdict
 from admission.pending import PendingPods
 from admission.protocol import BindOrder, Json, MalformedError, Offer, Preemption
-from vcuda.dialects import read_request, tencent
+from vcuda.dialects import gpushare, read_request, scheduler_annotations, tencent
 from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client, Pod
 from vcuda.kube.client import pod_path
@@ -36,35 +36,59 @@ class Extender:
 
     def filter(self, body: bytes) -> Json:
         """Choose and reserve, in memory only. `bind` does the writing."""
-        return self._filter(Offer.decode(body), record=False)
+        return self._filter(Offer.decode(body), self._pass_the_best)
 
     def predicates(self, body: bytes) -> Json:
         """Tencent's verb. kube-scheduler does the binding, so the choice is recorded now."""
-        return self._filter(Offer.decode(body), record=True)
+        return self._filter(Offer.decode(body), self._pass_and_record)
 
-    def _filter(self, offer: Offer, *, record: bool) -> Json:
-        pod = offer.pod
+    def gpushare_filter(self, body: bytes) -> Json:
+        """gpushare's verb, which leaves the choice of node to kube-scheduler."""
+        return self._filter(Offer.decode(body, answer_in_both_forms=True), self._pass_every_fit)
+
+    def _filter(self, offer: Offer, answer: Callable[[Offer, PodRequest], Json]) -> Json:
         try:
-            request = read_request(pod)
+            request = read_request(offer.pod)
         except InvalidRequestError as error:
             return offer.reply([], dict.fromkeys(offer.names, str(error)), final=True)
         if not request.containers:
             return offer.reply(offer.names)
-        if not pod.metadata.uid:
+        if not offer.pod.metadata.uid:
             raise MalformedError("the pod has no metadata.uid; send one that the API server has")
         self._ensure_may_place()
-        every_fit = pod.has_soft_preferences and not record
-        verdict = self._books.reserve(pod, request, offer.names, every_fit=every_fit)
-        log.debug("pod %s: %s", pod.full_name, verdict.choice or "no room")
+        return answer(offer, request)
+
+    def _reserve(self, offer: Offer, request: PodRequest, *, every_fit: bool) -> Verdict:
+        verdict = self._books.reserve(offer.pod, request, offer.names, every_fit=every_fit)
+        log.debug("pod %s: %s", offer.pod.full_name, verdict.choice or "no room")
         if verdict.choice is None:
-            self._pending.refused(pod, request)
-            return offer.reply([], dict(zip(offer.names, verdict.reasons, strict=True)))
-        if not record:
-            return offer.reply(verdict.passed)
+            self._pending.refused(offer.pod, request)
+        return verdict
+
+    def _pass_the_best(self, offer: Offer, request: PodRequest) -> Json:
+        verdict = self._reserve(offer, request, every_fit=offer.pod.has_soft_preferences)
+        return offer.reply(verdict.passed, verdict.reasons)
+
+    def _pass_every_fit(self, offer: Offer, request: PodRequest) -> Json:
+        verdict = self._reserve(offer, request, every_fit=True)
+        if not gpushare.is_spoken_by(offer.pod):
+            return offer.reply(verdict.passed, verdict.reasons)
+        failed = sorted(set(offer.names).difference(verdict.passed))
+        reasons = {
+            name: gpushare.NO_ROOM_REASON if host.memory_unit else gpushare.not_served_reason(name)
+            for name, host in zip(failed, self._books.hosts(failed), strict=True)
+        }
+        return offer.reply(verdict.passed, reasons)
+
+    def _pass_and_record(self, offer: Offer, request: PodRequest) -> Json:
+        pod, verdict = offer.pod, self._reserve(offer, request, every_fit=False)
+        if verdict.choice is None:
+            return offer.reply([], verdict.reasons)
         node, placement = verdict.choice
+        (host,) = self._books.hosts([node])
+        record = scheduler_annotations(pod, node, host, placement, verdict.made_ns, claim=True)
         try:
-            annotations = tencent.scheduler_annotations(pod, node, placement, verdict.made_ns)
-            self._record(pod, annotations, verdict)
+            self._record(pod, record, verdict)
         except UserError as error:
             self._books.release(pod.metadata.uid, verdict)
             raise UserError(f"update pod annotation failed: {error}") from error
@@ -129,9 +153,11 @@ class Extender:
             return {"Error": ""}
         self._ensure_may_place()
         placement = self._books.begin_binding(pod, request, order.node)
-        annotations = tencent.scheduler_annotations(pod, order.node, placement, time.time_ns())
+        (host,) = self._books.hosts([order.node])
+        now_ns = time.time_ns()
+        record = scheduler_annotations(pod, order.node, host, placement, now_ns, claim=False)
         try:
-            self._send_binding(order, annotations)
+            self._send_binding(order, record)
         except ApiError as error:
             if error.refused:
                 self._books.binding_refused(order.uid)

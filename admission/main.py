@@ -1,28 +1,26 @@
-"""The command line of `gpu-admission`."""
+"""The command lines of `gpu-admission`, and of the same daemon as `gpushare-sche-extender`."""
 
 import argparse
 import asyncio
 import logging
-import signal
-import ssl
+import os
 import sys
-from collections.abc import Sequence
-
-from aiohttp import web
+from collections.abc import Iterator, Sequence
 
 from admission.books import Books
+from admission.daemon import Address, Listener, is_port, serve
 from admission.replica import Replica
-from admission.server import make_app, tls_context
+from admission.server import Routes
 from admission.simulate.command import simulate
+from admission.tls import Certificate
 from vcuda import __version__
 from vcuda.errors import UserError, exit_on_user_error
 from vcuda.flags import FlagParser, start_logging
 from vcuda.kube import connect
 from vcuda.placement import POLICY_NAMES
 
-SHUTDOWN_SECONDS = 5
-
-log = logging.getLogger(__name__)
+GPUSHARE_PORT = 39999
+GPUSHARE_LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "error": logging.ERROR}
 
 
 def _parser() -> FlagParser:
@@ -33,15 +31,20 @@ def _parser() -> FlagParser:
     )
     add = parser.add_argument
     add("--address", default="127.0.0.1:3456", metavar="HOST:PORT", help="default: %(default)s")
+    add("--status-address", metavar="HOST:PORT", help="serve probes and /metrics here as well")
     add("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or the pod's own account")
     add("--master", metavar="URL", help="the API server, instead of the kubeconfig's")
     add("--policy", choices=POLICY_NAMES, default=POLICY_NAMES[0], help="default: %(default)s")
     parser.add_switch("--leader-elect", help="share a Lease; needed with several replicas")
     add("--lease-namespace", default="kube-system", metavar="NAME", help="default: %(default)s")
     add("--lease-name", default="gpu-admission", metavar="NAME", help="default: %(default)s")
-    add("--tls-cert-file", metavar="FILE", help="serve HTTPS with this certificate")
+    add("--tls-cert-file", metavar="FILE", help="serve --address over HTTPS with this certificate")
     add("--tls-private-key-file", metavar="FILE", help="its key")
     add("--client-ca-file", metavar="FILE", help="answer only schedulers that this CA certifies")
+    add("--webhook-address", metavar="HOST:PORT", help="serve the admission webhook here")
+    add("--webhook-cert-file", metavar="FILE", help="its certificate")
+    add("--webhook-private-key-file", metavar="FILE", help="its key")
+    add("--scheduler-name", default="", metavar="NAME", help="what the webhook sets on GPU pods")
     parser.add_logging_flags()
     parser.add_version(__version__)
     parser.ignore("--pprofAddress")
@@ -56,43 +59,52 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     options = _parser().parse(words)
     start_logging(options.verbosity)
-    tls = tls_context(options.tls_cert_file, options.tls_private_key_file, options.client_ca_file)
-    host, port = _split_address(options.address)
+    _check(options)
+    listeners = list(_listeners(options))
     client = connect(options.kubeconfig, options.master)
     lease = (options.lease_namespace, options.lease_name) if options.leader_elect else None
-    asyncio.run(_serve(Replica(client, Books(options.policy), lease), host, port, tls, options))
+    asyncio.run(serve(Replica(client, Books(options.policy), lease), listeners))
 
 
-def _split_address(address: str) -> tuple[str | None, int]:
-    host, colon, port = address.rpartition(":")
-    if not (colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 1 << 16):
-        raise UserError(f"--address is {address!r}; give HOST:PORT, such as 127.0.0.1:3456")
-    return host.strip("[]") or None, int(port)
-
-
-async def _serve(
-    replica: Replica,
-    host: str | None,
-    port: int,
-    tls: ssl.SSLContext | None,
-    options: argparse.Namespace,
-) -> None:
-    stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    app = make_app(replica, require_client_certificate=bool(options.client_ca_file))
-    runner = web.AppRunner(
-        app, access_log=None, auto_decompress=False, shutdown_timeout=SHUTDOWN_SECONDS
-    )
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
-    except (OSError, UnicodeError) as error:
+def _check(options: argparse.Namespace) -> None:
+    pair = options.tls_cert_file, options.tls_private_key_file
+    if (any(pair) or options.client_ca_file) and not all(pair):
+        raise UserError("TLS needs both --tls-cert-file and --tls-private-key-file; add the other")
+    webhook = options.webhook_address, options.webhook_cert_file, options.webhook_private_key_file
+    if (any(webhook) or options.scheduler_name) and not all(webhook):
         raise UserError(
-            f"cannot listen on {options.address}: {error}; free it, or choose another --address"
-        ) from error
-    log.info("gpu-admission %s listens on %s:%d", __version__, *runner.addresses[0][:2])
-    replica.start()
-    await stopping.wait()
-    await runner.cleanup()
-    replica.stop()
+            "the webhook needs --webhook-address, --webhook-cert-file and "
+            "--webhook-private-key-file; give all three"
+        )
+
+
+def _listeners(options: argparse.Namespace) -> Iterator[Listener]:
+    ca, pair = options.client_ca_file, (options.tls_cert_file, options.tls_private_key_file)
+    yield Listener(
+        "the extender",
+        Address.parse(options.address, "--address"),
+        lambda routes: routes.extender(require_certificate=bool(ca)),
+        Certificate(*pair, ca) if all(pair) else None,
+    )
+    if options.webhook_address:
+        yield Listener(
+            "the webhook",
+            Address.parse(options.webhook_address, "--webhook-address"),
+            lambda routes: routes.webhook(options.scheduler_name),
+            Certificate(options.webhook_cert_file, options.webhook_private_key_file),
+        )
+    if options.status_address:
+        address = Address.parse(options.status_address, "--status-address")
+        yield Listener("status", address, Routes.status)
+
+
+@exit_on_user_error
+def gpushare_main() -> None:
+    """Like upstream's, it takes no arguments and reads PORT, LOG_LEVEL and KUBECONFIG."""
+    start_logging(0)
+    level = GPUSHARE_LOG_LEVELS.get(os.environ.get("LOG_LEVEL", "").lower(), logging.WARNING)
+    logging.getLogger().setLevel(level)
+    port = os.environ.get("PORT", "")
+    address = Address(None, int(port) if is_port(port) else GPUSHARE_PORT, "PORT")
+    replica = Replica(connect(), Books(POLICY_NAMES[0]))
+    asyncio.run(serve(replica, [Listener("the extender", address, Routes.extender)]))

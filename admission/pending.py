@@ -16,7 +16,6 @@ from typing import TypeVar
 from admission.books import Books
 from vcuda.dialects import read_request
 from vcuda.kube import ApiError, Client, Pod
-from vcuda.placement.explain import too_large
 from vcuda.requests import InvalidRequestError, PodRequest
 
 RETRY_ANNOTATION = "vcuda.io/retry-at"
@@ -52,12 +51,12 @@ class PendingPods:
 
     def report_invalid(self) -> None:
         """One event for each pod and reason."""
-        largest = cache(self._books.largest)
+        never_fits = cache(self._books.never_fits)
         writes = 0
         while self._unchecked and writes < MAX_WRITES_PER_ROUND:
             with self._lock:
                 uid, pod = self._unchecked.popitem()
-            problem = _problem(pod, largest) if self._books.is_pending(uid) else None
+            problem = _problem(pod, never_fits) if self._books.is_pending(uid) else None
             if problem and problem != self._reported.get(uid):
                 writes += 1
                 self._remember(self._reported, pod, problem)
@@ -81,11 +80,9 @@ class PendingPods:
                 log.info("pod %s waits for kube-scheduler's own retry: %s", pod.full_name, error)
 
 
-def _problem(pod: Pod, largest: Callable[[], tuple[int, int]]) -> str | None:
+def _problem(pod: Pod, never_fits: Callable[[PodRequest], str | None]) -> str | None:
     try:
         request = read_request(pod)
     except InvalidRequestError as error:
         return str(error)
-    if not request.containers or largest() == (0, 0):  # with no cards yet, any size may come
-        return None
-    return too_large(request, *largest())
+    return never_fits(request) if request.containers else None

@@ -35,11 +35,11 @@ class _NodeList(msgspec.Struct):
     items: list[msgspec.Raw] | None = None
 
 
-def _decode(data: bytes | msgspec.Raw, kind: Any, what: str) -> Any:
+def decode(data: bytes | msgspec.Raw, kind: Any, what: str) -> Any:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise MalformedError(f"{what} is not what kube-scheduler sends: {error}") from error
+        raise MalformedError(f"{what} is not what Kubernetes sends: {error}") from error
     except RecursionError:
         raise MalformedError(f"{what} is nested too deeply; the limit is 900 levels") from None
 
@@ -48,11 +48,11 @@ class _Envelope:
     """A JSON object whose keys match in any letter case, as in Go."""
 
     def __init__(self, data: bytes | msgspec.Raw) -> None:
-        fields = _decode(data, dict[str, msgspec.Raw], "the body")
+        fields = decode(data, dict[str, msgspec.Raw], "the body")
         self._fields = {key.lower(): value for key, value in fields.items()}
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        value: T | None = _decode(self._fields.get(key.lower(), _NULL), kind | None, key)
+        value: T | None = decode(self._fields.get(key.lower(), _NULL), kind | None, key)
         return value
 
     def require(self, key: str, kind: type[T]) -> T:
@@ -69,16 +69,17 @@ class Offer:
     pod: Pod
     names: list[str]
     full_nodes: list[msgspec.Raw] | None  # if it was asked in that form
+    answer_in_both_forms: bool
 
     @classmethod
-    def decode(cls, body: bytes) -> "Offer":
+    def decode(cls, body: bytes, *, answer_in_both_forms: bool = False) -> "Offer":
         envelope = _Envelope(body)
         pod = envelope.require("Pod", Pod)
-        names = envelope.get("NodeNames", list[str])
-        if names is not None:
-            return cls(pod, names, None)
-        nodes = envelope.require("Nodes", _NodeList).items or []
-        return cls(pod, [_decode(node, _Named, "a node").metadata.name for node in nodes], nodes)
+        names, nodes = envelope.get("NodeNames", list[str]), None
+        if names is None:
+            nodes = envelope.require("Nodes", _NodeList).items or []
+            names = [decode(node, _Named, "a node").metadata.name for node in nodes]
+        return cls(pod, names, nodes, answer_in_both_forms)
 
     def reply(
         self, passed: list[str], failed: Mapping[str, str] | None = None, *, final: bool = False
@@ -87,15 +88,23 @@ class Offer:
         reply = filter_error("") | {"FailedNodes": failed or {}}
         if final:
             reply["FailedAndUnresolvableNodes"] = failed
-        if self.full_nodes is None:
-            return reply | {"NodeNames": passed}
-        wanted = set(passed)
-        nodes = zip(self.names, self.full_nodes, strict=True)
-        return reply | {"Nodes": {"items": [node for name, node in nodes if name in wanted]}}
+        if self.full_nodes is None or self.answer_in_both_forms:
+            reply["NodeNames"] = passed
+        if self.full_nodes is not None:
+            wanted, nodes = set(passed), zip(self.names, self.full_nodes, strict=True)
+            reply["Nodes"] = {"items": [node for name, node in nodes if name in wanted]}
+        elif self.answer_in_both_forms:
+            reply["Nodes"] = {"items": [{"metadata": {"name": name}} for name in passed]}
+        return reply
 
 
 def filter_error(message: str) -> Json:
-    return {"Nodes": None, "NodeNames": None, "FailedNodes": None, "Error": message}
+    return {"Nodes": None, "NodeNames": None, "FailedNodes": None} | plain_error(message)
+
+
+def plain_error(message: str) -> Json:
+    # Older kube-schedulers use the text as a Go format string.
+    return {"Error": message.replace("%", " percent")}
 
 
 class BindOrder(NamedTuple):

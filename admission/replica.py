@@ -8,11 +8,13 @@ from http import HTTPStatus
 from admission.books import Books, Hold
 from admission.extender import Extender
 from admission.lease import Lease
-from admission.mirrors import NodeMirror, PodMirror
+from admission.mirrors import NodeMirror, PodMirror, WithdrawalMirror
 from admission.pending import PendingPods
+from vcuda.dialects.gpushare import UNHEALTHY_NAMESPACE
 from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client, Node, Pod, Watcher
-from vcuda.kube.client import NODES, PODS, UNFINISHED
+from vcuda.kube.client import NODES, PODS, UNFINISHED, config_maps_path
+from vcuda.kube.objects import ConfigMap
 
 UPKEEP_SECONDS = 0.5
 CATCH_UP_SECONDS = 1.0  # how long a call waits for a listing before it is sent back to the queue
@@ -26,29 +28,35 @@ class Replica:
         self.books = books
         self._client = client
         self._pending = PendingPods(client, books)
-        self._nodes = Watcher(client, NODES, Node, NodeMirror(books))
         self._pods = Watcher(client, PODS, Pod, PodMirror(books, self._pending.seen), UNFINISHED)
+        config_maps = config_maps_path(UNHEALTHY_NAMESPACE)
+        self._watchers = (
+            self._pods,
+            Watcher(client, NODES, Node, NodeMirror(books)),
+            # Optional, because the account of Tencent's extender need not read ConfigMaps.
+            Watcher(client, config_maps, ConfigMap, WithdrawalMirror(books), optional=True),
+        )
         self._lease = Lease(client, *lease, self._pods.relist) if lease else None
         self._stopped = threading.Event()
         self.extender = Extender(client, books, self._pending, self._ensure_may_place)
 
     def start(self) -> None:
-        self._nodes.start()
-        self._pods.start()
+        for watcher in self._watchers:
+            watcher.start()
         if self._lease:
             self._lease.watcher.start()
         threading.Thread(target=self._keep_up, name="upkeep", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._nodes.stop()
-        self._pods.stop()
+        for watcher in self._watchers:
+            watcher.stop()
         if self._lease:
             self._lease.watcher.stop()
 
     @property
     def ready(self) -> bool:
-        return self._nodes.synced.is_set() and self._pods.synced.is_set()
+        return all(watcher.synced.is_set() for watcher in self._watchers)
 
     @property
     def placing(self) -> bool:
@@ -60,8 +68,8 @@ class Replica:
         if self.ready:
             return
         deadline = time.monotonic() + CATCH_UP_SECONDS
-        for synced in (self._nodes.synced, self._pods.synced):
-            if not synced.wait(deadline - time.monotonic()):
+        for watcher in self._watchers:
+            if not watcher.synced.wait(deadline - time.monotonic()):
                 raise UserError(
                     f"gpu-admission is not ready: it is still reading the cluster from "
                     f"{self._client.server}; see its log if this lasts"

@@ -48,8 +48,15 @@ class FlagParser(argparse.ArgumentParser):
         for flag in switches:
             self.add_switch(flag, help=argparse.SUPPRESS)
 
-    def add_logging_flags(self) -> None:
+    def add_credential_flags(self) -> None:
+        """As kubectl has them."""
+        add = self.add_argument
+        add("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or ~/.kube/config")
+        add("--context", metavar="NAME", help="default: the kubeconfig's current one")
+
+    def add_logging_flags(self, *, hidden: bool = False) -> None:
         """`-v`, stored as `verbosity`. Logs always go to stderr."""
+        meaning = f"log detail; {DEBUG_VERBOSITY} and above log every decision"
         self.add_argument(
             "-v",
             "--v",
@@ -57,7 +64,7 @@ class FlagParser(argparse.ArgumentParser):
             type=int,
             default=0,
             metavar="LEVEL",
-            help=f"log detail; {DEBUG_VERBOSITY} and above log every decision",
+            help=argparse.SUPPRESS if hidden else meaning,
         )
         self.ignore(
             "--stderrthreshold",

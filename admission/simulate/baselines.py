@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vcuda.cards import MAX_CARDS
 from vcuda.placement.fleet import Fleet, Floats, Ints
 from vcuda.placement.node import fullest_first
 from vcuda.placement.policies import Options
@@ -50,33 +51,17 @@ class FragmentationGradientDescent:
 
     def __init__(self, workload: Iterable[PodRequest]) -> None:
         counts = Counter(map(_Shape.of, workload))
-        self._shapes: list[_Shape] = []
+        self._typical: dict[_Shape, int] = {}
         covered = 0
         for shape, count in counts.most_common():
             if covered >= TYPICAL_SHARE * counts.total():
                 break
-            self._shapes.append(shape)
+            self._typical[shape] = count
             covered += count
-        self._weights = np.array([counts[shape] / covered for shape in self._shapes])
-        self._cpu = np.array([shape.cpu for shape in self._shapes])
-        core = np.array([shape.core for shape in self._shapes])
-        self._core, self._cards = core.clip(max=WHOLE_CARD), (core // WHOLE_CARD).clip(min=1)
-        self._models: Ints | None = None
-        # A score holds until its node changes: for each shape, the scores and when each was made.
-        self._scores: dict[_Shape, tuple[Floats, Ints]] = {}
+        self._cpu_levels = np.unique([0, *(shape.cpu for shape in self._typical)])
+        self._chances: Floats | None = None
 
     def costs(self, fleet: Fleet, options: Options) -> Floats:
-        shape = _Shape.of(options.request)
-        if shape not in self._scores:
-            self._scores[shape] = np.zeros(fleet.kind.size), np.zeros(fleet.kind.size, np.int64)
-        scores, made_at = self._scores[shape]
-        stale = made_at[options.cards] < fleet.changed_at[options.rows]
-        cards = options.cards[stale]
-        scores[cards] = self._score(fleet, options._replace(rows=options.rows[stale], cards=cards))
-        made_at[cards] = fleet.clock
-        return -scores[options.cards]
-
-    def _score(self, fleet: Fleet, options: Options) -> Floats:
         before, cpu = fleet.free_core[options.rows], fleet.free_cpu[options.rows]
         after = before.copy()
         if options.core == WHOLE_CARD:
@@ -84,24 +69,35 @@ class FragmentationGradientDescent:
             after[empty & (empty.cumsum(axis=1) <= options.card_count)] = 0
         else:
             after[np.arange(len(after)), options.cards % after.shape[1]] -= options.core
-        if self._models is None:
-            self._models = np.array(
-                [[s.selector.accepts_model(k.model) for s in self._shapes] for k in fleet.kinds]
-            )
-        models = self._models[fleet.kind[options.rows, 0]]
-        growth = self._fragmentation(after, cpu - options.request.cpu, models)
-        growth -= self._fragmentation(before, cpu, models)
-        scores: Floats = np.floor(100 / (1 + np.exp(growth.round(9) / WHOLE_CARD)))
-        return scores
+        kinds = fleet.kind[options.rows, 0]
+        growth = self._fragmentation(fleet, kinds, after, cpu - options.request.cpu)
+        growth -= self._fragmentation(fleet, kinds, before, cpu)
+        costs: Floats = -np.floor(100 / (1 + np.exp(growth.round(9) / WHOLE_CARD)))
+        return costs
 
-    def _fragmentation(self, free: Ints, cpu: Floats, models: Ints) -> Floats:
+    def _fragmentation(self, fleet: Fleet, kinds: Ints, free: Ints, cpu: Floats) -> Floats:
         """Free core that a random typical pod could not use, for each node."""
-        enough = free[:, :, None] >= self._core
-        fits = (self._core > 0) & models & (cpu[:, None] >= self._cpu)
-        fits &= enough.sum(axis=1) >= self._cards
-        usable = (free[:, :, None] * enough).sum(axis=1) * fits
-        fragmentation: Floats = (free.sum(axis=1, keepdims=True) - usable) @ self._weights
-        return fragmentation
+        if self._chances is None:
+            self._chances = self._tabulate(fleet)
+        levels = np.searchsorted(self._cpu_levels, cpu, side="right") - 1
+        starts = (kinds * len(self._cpu_levels) + levels) * self._chances.shape[2]
+        empty = free == WHOLE_CARD
+        reach = free + empty * (empty.sum(axis=1, keepdims=True) - 1)
+        unusable: Floats = (free * (1 - self._chances.take(starts[:, None] + reach))).sum(axis=1)
+        return unusable
+
+    def _tabulate(self, fleet: Fleet) -> Floats:
+        """The chance that a typical pod can use a card, by its kind, free CPU and reach.
+
+        A card's reach is its free core, plus the node's other empty cards if it is empty too.
+        """
+        chances = np.zeros((len(fleet.kinds), len(self._cpu_levels), WHOLE_CARD + MAX_CARDS))
+        for (cpu, core, selector), count in self._typical.items():
+            if core:
+                kinds = [selector.accepts_model(kind.model) for kind in fleet.kinds]
+                reach = min(core, WHOLE_CARD - 1 + core // WHOLE_CARD)
+                chances[kinds, np.searchsorted(self._cpu_levels, cpu), reach] += count
+        return chances.cumsum(axis=1).cumsum(axis=2) / max(sum(self._typical.values()), 1)
 
 
 class LeastAllocated:

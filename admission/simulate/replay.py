@@ -112,7 +112,7 @@ class Replay:
         return planner.plan(request, rows).best()
 
     def _charge(self, pod: TracePod, choice: Choice, sign: int) -> None:
-        cards, used, cpu, ram = self._planner.fleet.state(choice.node)
+        cards, used, cpu, ram, *_ = self._planner.fleet.state(choice.node)
         used = dict(used)
         for minor, (core, memory) in booking(pod.request, choice.placement, cards).items():
             used[minor] = used.get(minor, NOTHING).plus(Usage(sign * core, sign * memory))

@@ -14,9 +14,9 @@ from kubernetes.client.configuration import Configuration
 
 from admission.books import Books
 from admission.replica import Replica
-from admission.server import make_app
+from admission.server import Routes
 from tests.fakes.apiserver import ApiServer, Json, eventually
-from tests.fakes.objects import CARDS_0, UNIT
+from tests.fakes.objects import CARDS_0, IDX, UNIT
 from vcuda.kube import Client
 
 
@@ -33,6 +33,7 @@ class Clock:
 class Scheduler:
     def __init__(self, api: ApiServer, replica: Replica, clock: Clock, url: str) -> None:
         self.api, self.replica, self.clock, self.url = api, replica, clock, url
+        self.prefix = "/scheduler"
         self.http = urllib3.PoolManager(maxsize=50, retries=False, timeout=30)
 
     @classmethod
@@ -44,7 +45,7 @@ class Scheduler:
         client = Client(Configuration(host=api.url))
         replica = Replica(client, Books(policy, clock), ("ours", "lease") if lease else None)
         loop = asyncio.new_event_loop()
-        runner = web.AppRunner(make_app(replica), shutdown_timeout=0.1)
+        runner = web.AppRunner(Routes(replica).extender(), shutdown_timeout=0.1)
         loop.run_until_complete(runner.setup())
         loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())
         thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -65,7 +66,7 @@ class Scheduler:
 
     def post(self, verb: str, body: Json | bytes) -> urllib3.BaseHTTPResponse:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        return self.http.request("POST", f"{self.url}/scheduler/{verb}", body=data)
+        return self.http.request("POST", f"{self.url}{self.prefix}/{verb}", body=data)
 
     def call(self, verb: str, body: Json) -> Any:
         reply = self.post(verb, body)
@@ -91,7 +92,8 @@ class Scheduler:
             return None
         assert self.bind(pod, reply["NodeNames"][0]) == ""
         bound = self.api.get("pods", pod["metadata"]["name"])
-        return bound["spec"]["nodeName"], bound["metadata"]["annotations"][CARDS_0]
+        annotations = bound["metadata"]["annotations"]
+        return bound["spec"]["nodeName"], annotations.get(CARDS_0) or annotations[IDX]
 
     def booked(self, node: str) -> dict[int, tuple[int, int]]:
         """Core and memory units, by card."""

@@ -2,19 +2,24 @@
 
 import http.client
 import json
+import os
 import re
+import shutil
+import ssl
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 import urllib3
 
 from admission.main import main
 from admission.protocol import MAX_BODY
+from admission.tls import Certificate
 from tests.fakes.apiserver import eventually
 from tests.fakes.certificates import self_signed
-from tests.fakes.objects import cards, node, pod
+from tests.fakes.objects import cards, node, pod, share_node
 from vcuda import __version__
 
 VERBS = ("predicates", "filter", "prioritize", "bind", "preempt")
@@ -72,15 +77,22 @@ def test_version_and_metrics(api, start):
     } <= set(lines)
 
 
+def next_address(log):
+    return re.search(r"listens on (\S+)", log.readline())[1]
+
+
 @contextmanager
-def daemon(*flags):
-    """Yields the address that it listens on, and its log."""
-    command = [sys.executable, "-c", "from admission.main import main; main()", *flags]
+def daemon(*flags, entry="main", **environment):
+    """Yields the address that the extender listens on, and its log."""
+    command = [sys.executable, "-c", f"from admission.main import {entry}; {entry}()", *flags]
     with subprocess.Popen(
-        [*command, "--address=127.0.0.1:0"], stderr=subprocess.PIPE, text=True
+        [*command, "--address=127.0.0.1:0"],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
     ) as process:
         try:
-            yield re.search(r"listens on (\S+)", process.stderr.readline())[1], process.stderr
+            yield next_address(process.stderr), process.stderr
         finally:
             process.terminate()
         assert process.wait(20) == 0
@@ -100,8 +112,58 @@ def test_only_a_certified_scheduler_is_answered_over_tls(api, tmp_path):
         eventually(lambda: request((None, None), "GET", "/readyz").status == 200)
         assert request(client, "POST", "/scheduler/filter").json()["NodeNames"] == ["a"]
         assert request((None, None), "POST", "/scheduler/filter").status == 403
+        assert request((None, None), "GET", "/gpushare-scheduler/inspect").status == 403
         with pytest.raises(urllib3.exceptions.HTTPError):
             request(stranger, "POST", "/scheduler/filter")
+
+
+def test_the_webhook_and_status_listeners_cannot_place_pods(api, tmp_path):
+    certificate, key = self_signed(tmp_path, "webhook")
+    flags = [f"--webhook-cert-file={certificate}", f"--webhook-private-key-file={key}"]
+    flags += ["--webhook-address=127.0.0.1:0", "--status-address=127.0.0.1:0"]
+    pool = urllib3.PoolManager(ca_certs=certificate)
+    asked = {"uid": "u", "kind": {"kind": "Pod"}, "operation": "CREATE", "object": pod("p", 150)}
+    with daemon(*flags, "--kubeconfig", api.kubeconfig(tmp_path / "config")) as (_, log):
+        webhook, status = f"https://{next_address(log)}", f"http://{next_address(log)}"
+        reply = pool.request("POST", f"{webhook}/webhook?timeout=10s", json={"request": asked})
+        assert reply.json()["response"]["allowed"] is False
+        for url in (webhook, status):
+            assert pool.request("GET", f"{url}/metrics").status == 200
+            assert pool.request("POST", f"{url}/scheduler/bind").status == 404
+
+
+def test_a_renewed_certificate_is_served_once_its_key_has_come_too(tmp_path, caplog):
+    files, renewed = self_signed(tmp_path, "old"), self_signed(tmp_path, "new")
+    certificate = Certificate(*files)
+
+    def served_name():
+        """By a handshake in memory."""
+        trust = ssl.create_default_context(cadata=first + Path(renewed[0]).read_text())
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = trust.wrap_bio(down, up, server_hostname="127.0.0.1")
+        server = certificate.context.wrap_bio(up, down, server_side=True)
+        for side in (client, server, client):
+            with suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+        return client.getpeercert()["subject"][0][0][1]
+
+    first = Path(files[0]).read_text()
+    for source, target, expected in zip(renewed, files, ("old", "new"), strict=True):
+        shutil.copyfile(source, target)
+        os.utime(target, (1, 1))
+        certificate.refresh()
+        assert served_name() == expected
+    assert caplog.text.count("cannot load") == 1
+
+
+def test_under_gpushares_name_it_takes_its_settings_from_the_environment(api, tmp_path):
+    settings = {"PORT": "0", "LOG_LEVEL": "info", "KUBECONFIG": api.kubeconfig(tmp_path / "config")}
+    api.put("nodes", share_node("a", cards(16)))
+    with daemon("-anything", entry="gpushare_main", THREADNESS="4", **settings) as (address, _):
+        host, _, port = address.rpartition(":")
+        assert host in ("0.0.0.0", "::")
+        url = f"http://{'[::1]' if host == '::' else '127.0.0.1'}:{port}/gpushare-scheduler/inspect"
+        assert eventually(lambda: urllib3.request("GET", url).json().get("nodes"))[0]["name"] == "a"
 
 
 def test_it_waits_for_an_api_server_that_is_down(api, tmp_path):
@@ -121,6 +183,7 @@ def test_it_waits_for_an_api_server_that_is_down(api, tmp_path):
         ("--kubeconfig=/no/such/file", "/no/such/file: no such file"),
         ("--tls-cert-file=x", "--tls-private-key-file"),
         ("--tls-cert-file=x --tls-private-key-file=y", "cannot load x with y"),
+        ("--webhook-address=:8443", "give all three"),
         ("--kubeconfig={config} --address={taken}", "choose another --address"),
     ],
 )

@@ -20,6 +20,9 @@ PREDICATE_NODE = "tencent.com/predicate-node"
 PREDICATE_TIME = "tencent.com/predicate-time"
 ASSIGNED = "tencent.com/gpu-assigned"
 UNIT = 256 * MIB
+GPU_MEM = "aliyun.com/gpu-mem"
+GPU_COUNT = "aliyun.com/gpu-count"
+IDX = "ALIYUN_COM_GPU_MEM_IDX"
 
 
 def container(core: object = 0, memory: object = 0, name: str = "main", **fields: Any) -> Json:
@@ -47,6 +50,17 @@ def placed_pod(name: str, core: int, memory: int, node: str, cards: object) -> J
     return pod(name, core, memory, annotations={CARDS_0: str(cards)}, nodeName=node)
 
 
+def share(units: object, name: str = "main", **fields: Any) -> Json:
+    """A container in gpushare's dialect."""
+    return {"name": name, "image": "none", "resources": {"limits": {GPU_MEM: str(units)}}, **fields}
+
+
+def share_pod(name: str, units: object, node: str = "", card: object = None) -> Json:
+    annotations = {} if card is None else {IDX: str(card)}
+    bound = {"nodeName": node} if node else {}
+    return pod(name, annotations=annotations, containers=[share(units)], **bound)
+
+
 def cards(*sizes_gib: int, model: str = "Tesla T4", prefix: str = "GPU-") -> tuple[Card, ...]:
     return tuple(
         Card(minor=minor, size=size * GIB, uuid=f"{prefix}{minor}", model=model)
@@ -67,6 +81,24 @@ def node(name: str, inventory: Sequence[Card], *, published: bool = True) -> Jso
         "metadata": {"name": name, "annotations": annotations},
         "status": {"capacity": capacity, "allocatable": dict(capacity)},
     }
+
+
+def share_node(
+    name: str, inventory: Sequence[Card], *, unit: int = GIB, published: bool = True
+) -> Json:
+    """Under gpu-manager --gpushare, or if not `published`, under upstream's plugin alone."""
+    manifest = node(name, inventory, published=published)
+    for amounts in manifest["status"].values():
+        amounts[GPU_MEM] = str(sum(card.size // unit for card in inventory))
+        amounts[GPU_COUNT] = str(len(inventory))
+        if not published:
+            del amounts[CORE], amounts[MEMORY]
+    return manifest
+
+
+def withdrawal(node_name: str, minors: str) -> Json:
+    metadata = {"name": f"unhealthy-gpu-{node_name}", "namespace": "kube-system"}
+    return {"metadata": metadata, "data": {"gpus": minors}}
 
 
 def as_pod(manifest: Json) -> Pod:

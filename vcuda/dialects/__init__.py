@@ -12,6 +12,7 @@ from vcuda.dialects import gpushare, tencent
 from vcuda.dialects.gpushare import DEFAULT_MEMORY_UNIT
 from vcuda.kube.objects import Node, Pod
 from vcuda.placement import POLICY_NAMES
+from vcuda.placement.tenants import Host
 from vcuda.requests import (
     ANY_CARD,
     WHOLE_CARD,
@@ -91,21 +92,27 @@ def recorded_placement(pod: Pod) -> Placement:
 
     Anyone can write these, so check the result with `placement.misfit` before following it.
     """
-    return (gpushare if gpushare.is_spoken_by(pod) else tencent).recorded_placement(pod)
+    if gpushare.is_spoken_by(pod):
+        return gpushare.recorded_placement(pod)
+    return tencent.recorded_placement(pod)
 
 
 def is_assigned(pod: Pod) -> bool:
     """Whether the pod's annotations say that the node has given it its cards."""
-    return (gpushare if gpushare.is_spoken_by(pod) else tencent).is_assigned(pod)
+    return gpushare.is_assigned(pod) if gpushare.is_spoken_by(pod) else tencent.is_assigned(pod)
 
 
 def scheduler_annotations(
-    pod: Pod, request: PodRequest, node: str, placement: Placement, cards: Sequence[Card], now: int
+    pod: Pod, node: str, host: Host, placement: Placement, now_ns: int, *, claim: bool
 ) -> dict[str, str]:
-    """What the extender records when it has chosen. `request` is in the node's unit."""
-    if gpushare.is_spoken_by(pod):
-        return gpushare.annotations(request, _only_card(placement, cards), now, assigned=False)
-    return tencent.scheduler_annotations(pod, node, placement, now)
+    """What the extender records. With `claim`, it charges the pod to the node before binding."""
+    if not gpushare.is_spoken_by(pod):
+        return tencent.scheduler_annotations(pod, node, placement, now_ns)
+    request = read_amounts(pod).in_unit(host.memory_unit)
+    card = _only_card(placement, host.cards)
+    record = gpushare.annotations(request, card, now_ns, assigned=False)
+    # gpushare has no claim of its own, and one left naming another node would void the record.
+    return record | tencent.claim(node, now_ns) if claim or tencent.recorded_node(pod) else record
 
 
 def node_annotations(

@@ -130,6 +130,11 @@ def capacity(cards: Sequence[Card], memory_unit: int) -> int:
     return sum(card.size // memory_unit for card in cards)
 
 
+def booked_units(card: Card, booked: int, memory_unit: int) -> int:
+    """What `booked` bytes take from the card's gpu-mem, whichever dialect booked them."""
+    return card.size // memory_unit - (card.size - booked) // memory_unit
+
+
 def memory_unit_of(node: Node, card_count: int) -> int:
     """The bytes in one of this node's gpu-mem, or 0 if it has none. Nothing records the unit."""
     units = int(quantity(node.status.capacity.get(MEMORY, 0)))

@@ -1,6 +1,15 @@
 """What nodes and pods put on the books, read from their objects alone."""
 
-from vcuda.dialects import read_amounts, read_cards, read_request, tencent
+from vcuda.cards import CARDS_ANNOTATION
+from vcuda.dialects import (
+    gpushare,
+    is_assigned,
+    read_amounts,
+    read_cards,
+    read_request,
+    recorded_placement,
+    tencent,
+)
 from vcuda.errors import UserError
 from vcuda.kube.objects import Node, Pod, quantity
 from vcuda.placement.tenants import Host, Tenant
@@ -16,7 +25,10 @@ def read_host(node: Node) -> Host:
     allocatable = node.status.allocatable
     try:
         cpu, ram = quantity(allocatable.get("cpu", 0)), quantity(allocatable.get("memory", 0))
-        return Host(read_cards(node), int(cpu * 1000), int(ram))
+        cards = read_cards(node)
+        unit = gpushare.memory_unit_of(node, len(cards))
+        upstream = CARDS_ANNOTATION not in node.metadata.annotations
+        return Host(cards, int(cpu * 1000), int(ram), unit, insists=upstream)
     except ValueError as error:
         raise UserError(f"{error}; correct the node's status") from error
 
@@ -30,8 +42,9 @@ def read_tenant(pod: Pod, now_ns: int) -> Tenant | None:
 def bound_tenant(pod: Pod) -> Tenant:
     request = _request_as_it_runs(pod)
     # A record made for another node was overtaken by an earlier Binding.
-    trusted = tencent.is_assigned(pod) or tencent.recorded_node(pod) in ("", pod.spec.node_name)
-    return Tenant(pod.spec.node_name, request, _record(pod, request) if trusted else None)
+    trusted = is_assigned(pod) or tencent.recorded_node(pod) in ("", pod.spec.node_name)
+    record = _record(pod, request) if trusted else None
+    return Tenant(pod.full_name, pod.spec.node_name, request, record)
 
 
 def claiming_tenant(pod: Pod, now_ns: int) -> Tenant | None:
@@ -40,7 +53,8 @@ def claiming_tenant(pod: Pod, now_ns: int) -> Tenant | None:
         return None
     request = _request_as_it_runs(pod)
     record = _record(pod, request)
-    return Tenant(tencent.recorded_node(pod), request, record, claim_only=True) if record else None
+    node = tencent.recorded_node(pod)
+    return Tenant(pod.full_name, node, request, record, claim_only=True) if record else None
 
 
 def _request_as_it_runs(pod: Pod) -> PodRequest:
@@ -57,7 +71,7 @@ def _record(pod: Pod, request: PodRequest) -> Placement | None:
     """The recorded cards, if they cover the app containers. Upstream records no others."""
     if not request.containers:
         return None
-    recorded = tencent.recorded_placement(pod)
+    recorded = recorded_placement(pod)
     placement = {}
     for container in request.containers:
         minors = recorded.get(container.name, ())

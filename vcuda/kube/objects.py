@@ -82,6 +82,12 @@ class SpreadConstraint(_Fields):
     when_unsatisfiable: str = ""
 
 
+class Toleration(_Fields):
+    key: str = ""
+    operator: str = ""
+    effect: str = ""
+
+
 class PodSpec(_Fields):
     node_name: str = ""
     node_selector: dict[str, str] = {}
@@ -92,6 +98,7 @@ class PodSpec(_Fields):
     resources: Resources | None = None
     overhead: Quantities = {}
     affinity: dict[str, AffinityRules] = {}
+    tolerations: list[Toleration] = []
     topology_spread_constraints: list[SpreadConstraint] = []
 
 

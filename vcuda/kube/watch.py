@@ -21,6 +21,7 @@ T_contra = TypeVar("T_contra", bound=Object, contravariant=True)
 WATCH_SECONDS = 60
 FIRST_RETRY_SECONDS = 0.1
 LAST_RETRY_SECONDS = 5.0
+FORBIDDEN_RETRY_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +52,18 @@ class Watcher(Generic[T]):
         kind: type[T],
         mirror: Mirror[T],
         query: Query | None = None,
+        *,
+        optional: bool = False,
     ) -> None:
+        """An `optional` collection counts as synced while the account may not read it."""
         self.synced = threading.Event()  # clear until a listing is whole, and while one is due
         self._client = client
         self._path = path
         self._kind = kind
         self._mirror = mirror
         self._query = query or {}
+        self._optional = optional
+        self._forbidden = False
         self._version = ""
         self._listings_asked = 0
         self._lock = threading.Lock()
@@ -101,14 +107,24 @@ class Watcher(Generic[T]):
     def step(self) -> None:
         """List if that is due, then follow one watch to its end."""
         try:
-            if not self.synced.is_set():
+            if self._forbidden or not self.synced.is_set():
                 self._list()
             self._watch()
         except ApiError as error:
-            if error.status != HTTPStatus.GONE:
+            if error.status == HTTPStatus.GONE:
+                log.info("the watch of %s fell behind; listing again", self._path)
+                self.synced.clear()
+            elif error.status == HTTPStatus.FORBIDDEN and self._optional:
+                self._do_without(error)
+            else:
                 raise
-            log.info("the watch of %s fell behind; listing again", self._path)
-            self.synced.clear()
+
+    def _do_without(self, refusal: ApiError) -> None:
+        if not self._forbidden:
+            log.warning("%s, or carry on without it", refusal)
+        self._forbidden = True
+        self.synced.set()
+        self._stopped.wait(FORBIDDEN_RETRY_SECONDS)
 
     def _list(self) -> None:
         def objects() -> Iterator[T]:
@@ -133,6 +149,7 @@ class Watcher(Generic[T]):
         self._stream = stream = self._client.open(
             "GET", self._path, query=query, timeout=WATCH_SECONDS + REPLY_SECONDS, stream=True
         )
+        self._forbidden = False
         try:
             if self.synced.is_set() and not self._stopped.is_set():
                 for line in _lines(stream):

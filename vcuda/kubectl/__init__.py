@@ -1,1 +1,1 @@
-"""`kubectl vcuda`: the cluster's cards and tenants, read from the API server."""
+"""The kubectl plugins: the cluster's cards and tenants, read from the API server."""

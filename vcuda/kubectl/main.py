@@ -33,8 +33,7 @@ def _parser() -> FlagParser:
     add("-o", "--output", choices=("json",), help="print JSON instead of text")
     add("-n", "--namespace", help="default: all for pods, and the context's for why")
     add("-A", "--all-namespaces", action="store_true", help=argparse.SUPPRESS)
-    add("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or ~/.kube/config")
-    add("--context", metavar="NAME", help="default: the kubeconfig's current one")
+    parser.add_credential_flags()
     parser.add_version(__version__)
     return parser
 

@@ -2,20 +2,24 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from http import HTTPStatus
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from vcuda.dialects import read_request
+from vcuda.dialects import gpushare, read_request
 from vcuda.dialects.records import read_host, read_tenant
 from vcuda.errors import UserError
-from vcuda.kube import Client, Node, Pod
-from vcuda.kube.client import NODES, PODS, UNFINISHED, pods_path
+from vcuda.kube import ApiError, Client, Node, Pod
+from vcuda.kube.client import NODES, PODS, UNFINISHED, config_maps_path, pods_path
+from vcuda.kube.objects import ConfigMap
 from vcuda.placement.explain import nodes_with_room, why_no_room
 from vcuda.placement.fleet import NodeState
 from vcuda.placement.tenants import Host, Tenant, settle
-from vcuda.requests import NOTHING, InvalidRequestError, Placement
+from vcuda.requests import NOTHING, InvalidRequestError, Placement, PodRequest
 
 JSON_VERSION = 1
 
@@ -67,12 +71,23 @@ def _counted_nodes(client: Client, *, without: str = "") -> Iterator[_CountedNod
     for pod in client.items(PODS, Pod, UNFINISHED):
         if pod.full_name != without and (tenant := read_tenant(pod, now)):
             tenants[tenant.node][pod.full_name] = tenant
+    withdrawn = _withdrawn_cards(client)
     for node in client.items(NODES, Node):
         try:
-            host, problem = read_host(node), None
+            host, problem = read_host(node).without(withdrawn.get(node.metadata.name, ())), None
         except UserError as error:
             host, problem = Host(), str(error)
         yield _CountedNode(node, *settle(host, tenants[node.metadata.name]), problem)
+
+
+def _withdrawn_cards(client: Client) -> dict[str, frozenset[int]]:
+    config_maps = client.items(config_maps_path(gpushare.UNHEALTHY_NAMESPACE), ConfigMap)
+    try:
+        return dict(filter(None, map(gpushare.withdrawn_cards, config_maps)))
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:  # as it is for most users
+            raise
+        return {}
 
 
 def node_reports(client: Client) -> list[NodeReport]:
@@ -98,22 +113,35 @@ def _card_reports(state: NodeState, placements: dict[str, Placement]) -> Iterato
 
 def pod_reports(client: Client, namespace: str | None) -> list[PodReport]:
     pods = client.items(pods_path(namespace) if namespace else PODS, Pod, UNFINISHED)
-    reports = (_pod_report(pod) for pod in pods if not pod.finished)
+    units = cache(lambda: _memory_units(client))
+    reports = (_pod_report(pod, units) for pod in pods if not pod.finished)
     return [report for report in reports if report.containers or report.problem]
 
 
-def _pod_report(pod: Pod) -> PodReport:
+def _memory_units(client: Client) -> dict[str, int]:
+    """Each node's unit of gpu-mem. Someone who may not list nodes sees the default."""
+    units = {}
+    with suppress(ApiError):
+        for node in client.items(NODES, Node):
+            with suppress(UserError):
+                units[node.metadata.name] = read_host(node).memory_unit
+    return {name: unit for name, unit in units.items() if unit}
+
+
+def _pod_report(pod: Pod, units: Callable[[], dict[str, int]]) -> PodReport:
     metadata = pod.metadata
     status = "Terminating" if metadata.deletion_timestamp else pod.status.phase
     report = PodReport(metadata.namespace, metadata.name, status, None, [], None)
     report.node = pod.spec.node_name or None
     tenant = read_tenant(pod, time.time_ns()) if report.node else None
     try:
-        containers = read_request(pod).containers
+        request = read_request(pod)
     except InvalidRequestError as error:
-        containers, report.problem = tenant.request.containers if tenant else (), str(error)
+        request, report.problem = tenant.request if tenant else PodRequest(), str(error)
+    if request.memory_unit:
+        request = request.in_unit(units().get(pod.spec.node_name, min(units().values(), default=0)))
     placement = (tenant and tenant.placement) or {}
-    for one in containers:
+    for one in request.containers:
         memory, cards = None if one.whole else one.memory, list(placement.get(one.name, ()))
         report.containers.append(ContainerReport(one.name, one.role.value, one.core, memory, cards))
     return report

@@ -28,16 +28,24 @@ def too_large(request: PodRequest, largest_card: int, most_cards: int) -> str | 
     return None
 
 
+def has_room(request: PodRequest, state: NodeState) -> bool:
+    if request.memory_unit and not state.memory_unit:
+        return False
+    search = Search(request.in_unit(state.memory_unit), state.cards, state.used, fullest_first)
+    return search.run() is not None
+
+
 def nodes_with_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> list[str]:
-    return [
-        name
-        for name, state in nodes.items()
-        if Search(request, state.cards, state.used, fullest_first).run() is not None
-    ]
+    return [name for name, state in nodes.items() if has_room(request, state)]
 
 
 def why_no_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> str:
     """For a pod that no node has room for."""
+    if request.memory_unit:
+        nodes = {name: state for name, state in nodes.items() if state.memory_unit}
+        if not nodes:
+            return "asks for a resource that no schedulable node offers; check gpu-manager's flags"
+        request = request.in_unit(min(state.memory_unit for state in nodes.values()))
     cards = [card for state in nodes.values() for card in state.cards]
     accepted = [card for card in cards if request.selector.accepts(card)]
     if not cards:

@@ -31,6 +31,8 @@ class NodeState(NamedTuple):
     used: Used = MappingProxyType({})
     free_cpu: int = 0  # thousandths of a CPU
     free_ram: int = 0  # bytes
+    memory_unit: int = 0  # these two are as in Host
+    insists: bool = False
 
 
 class Fleet:
@@ -45,6 +47,7 @@ class Fleet:
         self.hardware: Ints = np.zeros(1, np.int64)  # equal where kinds and health are equal
         self.free_cpu: Floats = np.zeros(1)
         self.free_ram: Floats = np.zeros(1)
+        self.memory_unit: Ints = np.zeros(1, np.int64)
         self.total_free_core: Ints = np.zeros(1, np.int64)
         self.card_count: Ints = np.zeros(1, np.int64)
         self.empty_count: Ints = np.zeros(1, np.int64)
@@ -81,6 +84,7 @@ class Fleet:
         self.free_core[row], self.free_memory[row] = core, memory
         self.total_free_core[row], self.empty_count[row] = sum(core), core.count(WHOLE_CARD)
         self.free_cpu[row], self.free_ram[row] = state.free_cpu, state.free_ram
+        self.memory_unit[row] = state.memory_unit
         self.clock += 1
         self.changed_at[row] = self.clock
 
@@ -103,12 +107,15 @@ class Fleet:
             accepted &= self._having(selector.uuids)
         return accepted & ~self._having(selector.excluded_uuids)
 
-    def holding(self, container: ContainerRequest) -> Flags:
-        """The cards that have room for this container."""
+    def holding(self, container: ContainerRequest, assumed_unit: int = 0) -> Flags:
+        """The cards that have room for this container. See PodRequest.memory_unit."""
         if container.whole:
             return self.free_core >= WHOLE_CARD
-        memory = min(container.memory, np.iinfo(np.int64).max)
-        return (self.free_core >= container.core) & (self.free_memory >= memory)
+        free, wanted = self.free_memory, container.memory
+        if assumed_unit:
+            unit = self.memory_unit[:, None]
+            free, wanted = free // unit.clip(min=1) * (unit > 0), wanted // assumed_unit
+        return (self.free_core >= container.core) & (free >= min(wanted, np.iinfo(np.int64).max))
 
     def _having(self, uuids: Iterable[str]) -> Flags:
         found = np.zeros(self.kind.shape, np.bool_)

@@ -14,9 +14,9 @@ class Shape(NamedTuple):
     memory: int
     selector: CardSelector  # models only
 
-    @property
-    def cards(self) -> float:
-        return self.core / WHOLE_CARD
+    def cards(self, card_size: int) -> float:
+        """How much of such cards it takes, by core or by memory, whichever is more."""
+        return max(self.core / WHOLE_CARD, min(self.memory / max(card_size, 1), 1))
 
     def can_use(self, kind: Kind) -> bool:
         return self.memory <= kind.size and self.selector.accepts_model(kind.model)

@@ -14,6 +14,7 @@ from vcuda.requests import (
     Role,
     Usage,
     booking,
+    total_usage,
 )
 from vcuda.sizes import format_size
 
@@ -119,6 +120,19 @@ class Search:
             if likeness not in tried:
                 tried.add(likeness)
                 yield (card.minor,)
+
+
+def place_greedily(request: PodRequest, cards: Sequence[Card], used: Used) -> Placement | None:
+    """Each container in turn on the fullest card that fits, as a node that insists will do."""
+    placement: dict[str, tuple[int, ...]] = {}
+    for container in request.containers:
+        alone = request._replace(containers=(container,))
+        found = Search(alone, cards, used, fullest_first).run()
+        if found is None:
+            return None
+        placement |= found
+        used = total_usage([used, booking(alone, found, cards)])
+    return placement
 
 
 def misfit(

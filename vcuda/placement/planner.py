@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vcuda.placement.fleet import Flags, Fleet, Floats, Ints
-from vcuda.placement.node import MAX_STEPS_PER_NODE, Search, shortage
+from vcuda.placement.fleet import Flags, Fleet, Floats, Ints, NodeState
+from vcuda.placement.node import MAX_STEPS_PER_NODE, Search, place_greedily, shortage
 from vcuda.placement.policies import Binpack, Options, Policy, Spread
 from vcuda.placement.priced import Priced
 from vcuda.requests import WHOLE_CARD, ContainerRequest, Placement, PodRequest, phases
 
 MAX_STEPS_PER_POD = 10 * MAX_STEPS_PER_NODE
 SEARCH_LIMIT = "the search for cards reached its limit; use fewer GPU containers in one pod"
+NOT_SERVED = "the node does not offer the resource that the pod asks for"
 
 
 class Choice(NamedTuple):
@@ -76,14 +77,21 @@ class Plan:
         # Nodes with equal hardware that fail in the same way share one reason.
         likeness = fleet.hardware[rows] * (len(self._request.containers) + 1) + self._obstacle[rows]
         if self._accepted is not None:
-            likeness = 2 * likeness + self._accepted.any(axis=1)[rows]
+            likeness = 2 * likeness + np.count_nonzero(self._accepted[rows], axis=1).clip(max=1)
+        if self._request.memory_unit:
+            units, ranks = np.unique(fleet.memory_unit[rows], return_inverse=True)
+            likeness = len(units) * likeness + ranks
         _, examples, groups = np.unique(likeness, return_index=True, return_inverse=True)
-        states = [fleet.states[row] for row in rows[examples]]
-        texts = [shortage(self._request, state.cards, state.used) for state in states]
+        texts = [self._shortage(fleet.states[row]) for row in rows[examples]]
         reasons = [texts[group] for group in groups.tolist()]
         for index in np.flatnonzero(np.isin(rows, list(self._unsearched))):
             reasons[index] = SEARCH_LIMIT
         return reasons
+
+    def _shortage(self, state: NodeState) -> str:
+        if self._request.memory_unit and state.cards and not state.memory_unit:
+            return NOT_SERVED
+        return shortage(self._request.in_unit(state.memory_unit), state.cards, state.used)
 
     def _find_options(self) -> Options:
         fleet, request = self._fleet, self._request
@@ -103,11 +111,14 @@ class Plan:
         keep = offered[rows]
         if largest.whole:
             keep &= _starts_of_runs(rows, largest.card_count)
-        core = min(largest.core, WHOLE_CARD)
-        return Options(request, rows[keep], cards[keep], largest.card_count, core, largest.memory)
+        rows, core = rows[keep], min(largest.core, WHOLE_CARD)
+        memory: int | Ints = largest.memory
+        if request.memory_unit and len(rows):
+            memory = largest.memory // request.memory_unit * fleet.memory_unit[rows]
+        return Options(request, rows, cards[keep], largest.card_count, core, memory)
 
     def _holding(self, container: ContainerRequest) -> Flags:
-        holding = self._fleet.holding(container)
+        holding = self._fleet.holding(container, self._request.memory_unit)
         return holding if self._accepted is None else holding & self._accepted
 
     def _could_hold_all(self, containers: Sequence[ContainerRequest]) -> Flags:
@@ -135,6 +146,9 @@ class Plan:
             self._unsearched.add(row)
             return None
         state = self._fleet.states[row]
+        if state.insists and not self._request.one_card:
+            self._steps += len(self._names) * len(state.cards)
+            return place_greedily(self._request, state.cards, state.used)
         first, *others = self._request.containers
         if not others and not first.whole:
             return dict.fromkeys(self._names, (state.cards[slot].minor,))

@@ -16,7 +16,7 @@ class Options(NamedTuple):
     cards: Ints  # indexes into the fleet's flattened arrays; for whole cards, one of the group
     card_count: int  # 0 for a pod without a GPU, which only a replay asks about
     core: int  # taken from each card
-    memory: int  # taken from a slice's card
+    memory: int | Ints  # taken from a slice's card
 
 
 class Policy(Protocol):
@@ -31,7 +31,8 @@ def _card_room(fleet: Fleet, options: Options) -> Floats:
     """Below 1, ordered by free core and then by free memory."""
     memory = fleet.free_memory.take(options.cards)
     core = fleet.free_core.take(options.cards)
-    return (core + memory / (memory.max() + 1)) / (WHOLE_CARD + 1)
+    room: Floats = (core + memory / (memory.max() + 1)) / (WHOLE_CARD + 1)
+    return room
 
 
 class Binpack:
@@ -50,4 +51,5 @@ class Spread:
 
     def costs(self, fleet: Fleet, options: Options) -> Floats:
         cards = fleet.card_count[options.rows].clip(min=1)
-        return -(fleet.total_free_core[options.rows] / cards).round() - _card_room(fleet, options)
+        mean_free: Floats = (fleet.total_free_core[options.rows] / cards).round()
+        return -mean_free - _card_room(fleet, options)

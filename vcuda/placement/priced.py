@@ -60,7 +60,8 @@ class Priced:
         """Takes tens of milliseconds for each card size. Placement may go on meanwhile."""
         self._learnt_at = self.mix.seen
         weights = self.mix.weights.copy()
-        cards = sum(shape.cards * weight for shape, weight in weights.items())
+        usual_size = kinds[0].size if kinds else 0
+        cards = sum(shape.cards(usual_size) * weight for shape, weight in weights.items())
         lesson = Lesson({}, self.mix.cpu / cards, self.mix.ram / cards)
         for size in list(dict.fromkeys(k.size for k in kinds if k.size))[:MAX_PRICED_SIZES]:
             slices: dict[Slice, float] = defaultdict(float)
@@ -69,7 +70,7 @@ class Priced:
                     slices[core, round(memory * MEMORY_STEPS / size)] += weight
             lesson.worth[size] = worth_table(slices)
         for shape, weight in weights.items():
-            demand = shape.cards * weight / cards
+            demand = shape.cards(usual_size) * weight / cards
             if (count := shape.core // WHOLE_CARD) > 1:
                 lesson.group_demand[count] = lesson.group_demand.get(count, 0) + demand
             accepted = frozenset(kind for kind in kinds if shape.can_use(kind))
@@ -158,7 +159,9 @@ class _Appraisal:
 
     def _worth(self, kind: Ints, core: Ints, memory: Ints) -> Floats:
         steps = (memory * self._steps_per_byte[kind] + 0.5).astype(np.int64)
-        return self._tables.take(self._table_start[kind] + core * (MEMORY_STEPS + 1) + steps)
+        places = self._table_start[kind] + core * (MEMORY_STEPS + 1) + steps
+        worth: Floats = self._tables.take(places)
+        return worth
 
     def worth_lost(self, options: Options) -> Floats:
         if options.core in (0, WHOLE_CARD):

@@ -30,7 +30,7 @@ def worth_table(mix: Mapping[Slice, float]) -> Floats:
     slices = np.array(list(common), np.int64)
     demand = np.array(list(common.values()))
     table = _best_fillings(slices, _prices(slices, demand / demand.sum()))
-    return table / table[-1, -1]
+    return table / float(table[-1, -1])
 
 
 def plain_worth() -> Floats:

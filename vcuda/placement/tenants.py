@@ -1,7 +1,9 @@
 """Counting a node's pods against its cards. The extender and kubectl-vcuda count alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from vcuda.cards import Card
 from vcuda.placement.fleet import NodeState
@@ -15,11 +17,21 @@ class Host(NamedTuple):
     cards: Sequence[Card] = ()
     cpu: int = 0
     ram: int = 0
+    memory_unit: int = 0  # for requests that count in the node's unit; 0 if it takes none
+    insists: bool = False  # it picks cards itself, fullest first, and fails any other choice
+
+    def without(self, minors: Collection[int]) -> "Host":
+        """With these cards withdrawn."""
+        if not minors:
+            return self
+        cards = (replace(c, healthy=False) if c.minor in minors else c for c in self.cards)
+        return self._replace(cards=tuple(cards))
 
 
 class Tenant(NamedTuple):
     """A pod that is charged to a node."""
 
+    name: str
     node: str
     request: PodRequest
     placement: Placement | None  # None for a bound pod whose cards the node has yet to record
@@ -36,7 +48,8 @@ def settle(host: Host, tenants: Mapping[str, Tenant]) -> tuple[NodeState, dict[s
     counted: dict[str, Placement] = {}
     on_cards = [(key, tenant) for key, tenant in tenants.items() if tenant.request.containers]
     on_cards.sort(key=lambda item: (item[1].claim_only, item[1].placement is None))
-    for key, (_, request, placement, claim_only) in on_cards:
+    for key, (_, _, asked, placement, claim_only) in on_cards:
+        request = asked.in_unit(host.memory_unit)
         if placement is None:
             placement = Search(request, host.cards, used, fullest_first).run()
         if placement is None or (claim_only and misfit(request, placement, host.cards, used)):
@@ -46,4 +59,4 @@ def settle(host: Host, tenants: Mapping[str, Tenant]) -> tuple[NodeState, dict[s
             used[minor] = used.get(minor, NOTHING).plus(usage)
     cpu = host.cpu - sum(tenant.request.cpu for tenant in tenants.values())
     ram = host.ram - sum(tenant.request.ram for tenant in tenants.values())
-    return NodeState(host.cards, used, cpu, ram), counted
+    return NodeState(host.cards, used, cpu, ram, host.memory_unit, host.insists), counted
