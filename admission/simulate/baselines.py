@@ -97,7 +97,8 @@ class FragmentationGradientDescent:
                 kinds = [selector.accepts_model(kind.model) for kind in fleet.kinds]
                 reach = min(core, WHOLE_CARD - 1 + core // WHOLE_CARD)
                 chances[kinds, np.searchsorted(self._cpu_levels, cpu), reach] += count
-        return chances.cumsum(axis=1).cumsum(axis=2) / max(sum(self._typical.values()), 1)
+        within: Floats = chances.cumsum(axis=1).cumsum(axis=2) / sum(self._typical.values())
+        return within
 
 
 class LeastAllocated:

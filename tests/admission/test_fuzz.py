@@ -107,12 +107,9 @@ def test_damaged_bodies_get_an_answer_or_a_user_error(books):
 def test_damaged_pods_and_nodes_never_spoil_the_books(books):
     chance, decoded = random.Random(2), 0
     for _ in range(ROUNDS):
-        manifests = (
-            (share_node("a", cards(16, 16), published=chance.random() < 0.5), as_node),
-            (some_pod(chance, nodeName=chance.choice(("a", ""))), as_pod),
-        )
-        for (manifest, convert), see in zip(
-            manifests, (books.see_node, books.see_pod), strict=True
+        for manifest, kind, see in (
+            (share_node("a", cards(16, 16), published=chance.random() < 0.5), Node, books.see_node),
+            (some_pod(chance, nodeName=chance.choice(("a", ""))), Pod, books.see_pod),
         ):
             try:
                 # As the API server would send it: valid JSON of the right types.

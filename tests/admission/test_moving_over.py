@@ -69,7 +69,5 @@ def test_a_node_keeps_its_pods_as_it_moves_over_and_back(api, start):
     books = scheduler.replica.books
     for manifest, size in ((share_node("a", cards(16, 16)), 16), (upstream, 15)):
         api.put("nodes", manifest)
-        eventually(
-            lambda size=size: scheduler.replica.books.hosts(["a"])[0].cards[0].size == size * GIB
-        )
+        eventually(lambda size=size: books.states()["a"].cards[0].size == size * GIB)
         assert scheduler.booked("a") == {1: (1, 56)}
