@@ -18,6 +18,7 @@ from tests.fakes import objects
 from tests.fakes.objects import as_node, as_pod, cards, container, pod, share, share_node
 from vcuda.dialects import read_request
 from vcuda.errors import UserError
+from vcuda.kube import Node, Pod
 
 ROUNDS = 1500
 ODD_VALUES = (
