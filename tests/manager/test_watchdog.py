@@ -1,0 +1,113 @@
+"""The second wall. tests/e2e has the cases that need a container's cgroup."""
+
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+from manager import processes, watchdog
+from manager.census import Census, Use
+from manager.grants import Lease
+from manager.processes import Origin
+from tests.e2e.harness import NODE, wait_for
+from tests.manager.rig import Rig, gpu_pod
+from vcuda.pages import CardQuota, ComputePolicy, Quota
+from vcuda.sizes import GIB
+from vcuda.tenants import Tenant
+
+UID, ID = "0b1c2d3e-4f50-6172-8394-a5b6c7d8e9f0", "ab" * 32
+SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"4:memory:/kubepods/burstable/pod{UID}/{ID}\n0::/",
+        f"4:memory:/kubepods.slice/kubepods-burstable.slice/{SLICE}/docker-{ID}.scope",
+        f"4:memory:/system.slice/containerd.service/{SLICE}:cri-containerd:{ID}",
+        f"0::/kubepods/pod{UID}/{ID}",
+        f"0::/kubepods/besteffort/pod{UID}/crio-{ID}",
+        f"0::/kubepods.slice/kubepods-burstable.slice/{SLICE}/cri-containerd-{ID}.scope",
+        f"0::/../../{SLICE}/crio-{ID}.scope/container",
+        f"0::/docker/{'cd' * 32}/kubepods/pod{UID}/{ID}",
+        f"0::/kubepods/pod{UID}/{ID}/pod{'0' * 32}/{'cd' * 32}",
+    ],
+)
+def test_a_container_is_known_under_every_cgroup_layout(text: str) -> None:
+    origin = processes.parse_cgroups(text)
+    assert origin == Origin(UID, ID, text[3:] if text.startswith("0::") else None)
+
+
+def test_a_host_process_is_in_no_container() -> None:
+    assert processes.parse_cgroups(f"0::/system.slice/docker-{ID}.scope\n1:cpu:/") is None
+
+
+def test_a_cgroup_is_found_from_a_private_namespace(tmp_path: Path) -> None:
+    leaf = tmp_path / "kubepods.slice" / "kubepods-burstable.slice" / SLICE / f"crio-{ID}.scope"
+    leaf.mkdir(parents=True)
+    assert processes.cgroup_directory(f"/../../{SLICE}/{leaf.name}", tmp_path) == leaf
+    assert processes.cgroup_directory(f"/{leaf.relative_to(tmp_path)}", tmp_path) == leaf
+    assert processes.cgroup_directory("/../gone", tmp_path) is None
+
+
+def cheat(rig: Rig, honest: Tenant, card: CardQuota, *words: str) -> None:
+    """Runs a process that reports on `honest`'s socket but obeys a quota of its own making."""
+    forged = Tenant(rig.directory / "forged")
+    shutil.rmtree(forged.directory, ignore_errors=True)
+    forged.prepare("forged", Quota((card,), managed=True))
+    forged.socket.symlink_to(honest.socket)
+    rig.run(forged, *words)
+
+
+@pytest.mark.parametrize(
+    ("kind", "card", "words", "message"),
+    [
+        (
+            "memory",
+            0,
+            ("alloc", "3000", "hold"),
+            "holds 3.22 GiB of GPU memory, and its cap is 1 GiB",
+        ),
+        ("share", 0, ("spin", "600"), "and its limit is 5%"),
+        ("other_card", 1, ("alloc", "2", "hold"), "which is not its own"),
+    ],
+)
+def test_an_overrun_gets_an_event_and_a_metric(
+    rig: Rig, kind: str, card: int, words: tuple[str, ...], message: str
+) -> None:
+    name = kind.replace("_", "-")
+    cheat(
+        rig, rig.run_pod(gpu_pod(name, 5, 4, "0")), CardQuota(rig.uuids[card], 99, 8 * GIB), *words
+    )
+    assert message in rig.wait_event("GpuQuotaViolated", name)
+    assert rig.metric("vcuda_container_violations_total", pod=name, kind=kind) == 1
+
+
+def test_a_process_from_the_host_is_counted_and_reported_on_the_node(rig: Rig) -> None:
+    rig.run(None, "alloc", "2", "hold")
+    wait_for("the count", lambda: rig.metric("vcuda_card_processes_without_quota", card="0") == 1)
+    wait_for("the event", lambda: f"{NODE}: GpuUsedWithoutQuota" in rig.log.read_text())
+
+
+def review(lease: Lease, uses: list[Use]) -> set[str]:
+    dog = watchdog.Watchdog(Mock(), Mock(), None)
+    for use in uses:
+        dog.review(Census({(lease.token, "card"): use}), {lease.token: lease})
+    return {kind for _, _, kind in dog.violations}
+
+
+def lease_of(card: CardQuota, policy: ComputePolicy = ComputePolicy.TURNS) -> Lease:
+    return Lease(UID, "default", "a", "main", Tenant(Path("t")), Quota((card,), policy))
+
+
+def test_no_finding_comes_of_a_moment_a_burst_or_an_unknown() -> None:
+    hard = CardQuota("card", 30, GIB)
+    busy = [Use(GIB, 95)] * 100
+    assert review(lease_of(hard), busy) == {"share"}
+    assert review(lease_of(hard), [Use(GIB, 100), Use(GIB, 0), Use(GIB, 0)] * 40) == set()
+    assert review(lease_of(hard), [Use(2 * GIB, 0), Use(GIB, 0)] * 50) == set()
+    assert review(lease_of(hard), [Use(None, None)] * 100) == set()
+    assert review(lease_of(hard, ComputePolicy.OFF), busy) == set()
+    assert review(lease_of(CardQuota("card", 30, GIB, 100)), busy) == set()
+    assert review(lease_of(CardQuota("card", 100, None)), [Use(9 * GIB, 99, [1])] * 100) == set()
