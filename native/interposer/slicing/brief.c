@@ -6,7 +6,6 @@
 /* A program that waits for each kernel loses one of the driver's slices every time. Once that adds
  * up to this much without a pause, it is better off with turns. */
 #define MOST_STALLED (12 * MILLISECOND)
-#define SHORTEST_STALL (500 * MICROSECOND)
 
 void brief_judge_turn(struct lane *lane, int64_t length, int64_t work, bool ended_idle) {
     lane->brief = (struct brief){
@@ -16,7 +15,10 @@ void brief_judge_turn(struct lane *lane, int64_t length, int64_t work, bool ende
 }
 
 static bool has_credit(struct lane *lane, struct permit *permit, int64_t now) {
-    int64_t needed = lane->brief.was_sparse ? -BRIEF_WORK : CREDIT_AFTER_IDLE / 2;
+    /* Half of what it could have saved by now. A sparse load has proved itself in another way. */
+    int64_t needed = least(now - lane->made_at, CREDIT_AFTER_IDLE) / 2 - 2 * BRIEF_WORK;
+    if (lane->brief.was_sparse)
+        needed = -BRIEF_WORK;
     permit->burst = now - share_paid_at(lane->card) < needed;
     return !permit->burst || (may_burst(lane->card) && !lane->turn.owner_present &&
                               limit_paid_at(lane->card) <= now);
@@ -35,7 +37,7 @@ bool brief_permits(struct lane *lane, const struct launch *launch, struct permit
     if (paused || !brief->began_at) {
         brief->began_at = now;
         brief->work = brief->stalled = 0;
-    } else if (!lane->flight.batch_open && now - lane->launched_at >= SHORTEST_STALL) {
+    } else if (!lane->flight.batch_open && now - lane->launched_at >= SHORTEST_SLICE) {
         brief->stalled += now - lane->launched_at;
     }
     int64_t earned = (now - brief->began_at) * share_of(lane->card) / 100;

@@ -24,6 +24,7 @@ struct lane *lane_of(int card) {
         pthread_mutex_init(&lane->lock, NULL);
         monotonic_condition_init(&lane->poller_bell);
         lane->card = card;
+        lane->made_at = clock_now();
         turn_init(lane);
         lanes_in_use++;
         __atomic_store_n(&lanes[card], lane, __ATOMIC_RELEASE);

@@ -9,6 +9,8 @@
 #define IDLE (200 * MICROSECOND)
 /* How much work may be queued on the card, where it can no longer be held back. */
 #define WINDOW (3 * MILLISECOND)
+/* No driver is known to give a context less time than this before the next one runs. */
+#define SHORTEST_SLICE (500 * MICROSECOND)
 #define LONGEST_NAP (2 * MILLISECOND)
 
 /* The right by which work runs. */
@@ -79,6 +81,7 @@ struct brief {
 struct lane {
     pthread_mutex_t lock;
     int card;
+    int64_t made_at;
     struct waiter *waiters;
     pthread_cond_t poller_bell;
     int64_t poller_due; /* 0 if there is no poller */

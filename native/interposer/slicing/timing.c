@@ -109,8 +109,9 @@ static void learn(const struct bracket *bracket, int64_t work, int64_t now) {
     /* It ended just after a launch that we had held back, so its length was our doing. */
     bool waited = surprise && lane->forced_at > bracket->closed_at &&
                   now - lane->forced_at < LONGEST_NAP + WAITING_KERNEL;
-    /* Without the turn a neighbour may have stretched it, but cannot have shortened it. */
-    bool stretched = bracket->permit.brief && bracket->first.known && work > predicted;
+    /* Without the turn, a neighbour's slice may lie inside it. */
+    bool stretched =
+        bracket->permit.brief && bracket->first.known && work > predicted + SHORTEST_SLICE;
     if (bracket->failed || stretched)
         return;
     if (waited && key)
