@@ -85,7 +85,8 @@ class Offer:
         self, passed: list[str], failed: Mapping[str, str] | None = None, *, final: bool = False
     ) -> Json:
         """In the form that was asked. `final` tells kube-scheduler that evictions cannot help."""
-        reply = filter_error("") | {"FailedNodes": failed or {}}
+        failed = {name: _unformatted(reason) for name, reason in (failed or {}).items()}
+        reply = filter_error("") | {"FailedNodes": failed}
         if final:
             reply["FailedAndUnresolvableNodes"] = failed
         if self.full_nodes is None or self.answer_in_both_forms:
@@ -103,8 +104,12 @@ def filter_error(message: str) -> Json:
 
 
 def plain_error(message: str) -> Json:
-    # Older kube-schedulers use the text as a Go format string.
-    return {"Error": message.replace("%", " percent")}
+    return {"Error": _unformatted(message)}
+
+
+def _unformatted(text: str) -> str:
+    """kube-scheduler hands our words to Go's Sprintf as the format, which garbles any %."""
+    return text.replace("%", " percent")
 
 
 class BindOrder(NamedTuple):

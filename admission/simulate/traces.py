@@ -141,7 +141,7 @@ class _Row:
             return int(plain[1])
         raise self.error(
             f"{column} is {text[:40]!r}; write a whole number from 0 to {most}, "
-            "with no unit or thousands separator"
+            "with no unit, exponent or thousands separator"
         )
 
 
@@ -158,6 +158,8 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
             row = _Row(path, header_line + reader.line_num, dict(zip(header, cells, strict=False)))
             if any(cells[len(header) :]):
                 raise row.error(f"more cells than the header; quote any that hold {delimiter!r}")
+            if re.fullmatch(r"(grand |sub)?totals?:?|sum:?", row.text(required[0]).lower()):
+                raise row.error("this looks like a row of totals; remove it")
             if any(cells):
                 yield row
     except csv.Error as error:

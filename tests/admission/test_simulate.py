@@ -80,6 +80,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, way):
         (PODS.replace("16000", "16,000"), "line 2: more cells than the header"),
         (PODS.replace("1,500", "2,500"), "line 3: num_gpu is 2 and gpu_milli is 500"),
         (PODS.replace("web", '"web'), "check its quotes"),
+        (PODS + "Total,1,1,1,1\n", "line 6: this looks like a row of totals"),
         (PODS.split("\n")[0], "lists no pods"),
     ],
 )

@@ -101,6 +101,13 @@ def test_each_node_gives_its_own_reason(api, scheduler):
     }
 
 
+def test_no_reply_holds_a_percent_sign_for_the_scheduler_to_garble(api, scheduler):
+    waiting = api.put("pods", pod("p", 30, 4))
+    reason = "no card has 30 percent core and 1 GiB free"
+    assert scheduler.offer(waiting, "a")["FailedNodes"] == {"a": reason}
+    assert scheduler.bind(waiting, "a").endswith(reason)
+
+
 def test_init_containers_and_sidecars_are_recorded_and_counted_after_a_restart(
     api, scheduler, start
 ):
