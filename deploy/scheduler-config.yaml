@@ -15,7 +15,8 @@ extenders:
     preemptVerb: preempt
     weight: 1
     nodeCacheCapable: true
-    # Both: a pod that asks only for an unlisted one would bypass the extender.
+    # All three: a pod that asks only for an unlisted one would bypass the extender.
     managedResources:
       - name: tencent.com/vcuda-core
       - name: tencent.com/vcuda-memory
+      - name: aliyun.com/gpu-mem

@@ -28,13 +28,17 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpu-admi
 subjects:
   - {kind: ServiceAccount, name: gpu-admission, namespace: kube-system}
 ---
-# Only for --leader-elect.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: gpu-admission
   namespace: kube-system
 rules:
+  # For the unhealthy-gpu-<node> ConfigMaps.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+  # Only for --leader-elect.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]

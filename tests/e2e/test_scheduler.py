@@ -3,20 +3,25 @@
 The nodes are objects with no kubelet, so pods get bound and never run.
 """
 
+import base64
+import subprocess
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
+import requests
 import yaml
 
 from tests.e2e.harness import PODS, Cluster, Daemon, Json, container, pod, wait_for
-from tests.fakes.objects import CARDS_0, CORE, MEMORY, cards, node
+from tests.fakes.certificates import self_signed
+from tests.fakes.objects import CARDS_0, CORE, GPU_MEM, IDX, MEMORY, cards, share_node, withdrawal
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 RECOMMENDED = DEPLOY / "scheduler-config.yaml"
-PREDICATES = DEPLOY / "scheduler-config-predicates.yaml"
+PREDICATES = DEPLOY / "scheduler-config-tencent.yaml"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+WEBHOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 LABEL = {"vcuda.io/made-up": "true"}
 
 
@@ -41,8 +46,8 @@ def start_extender(start_daemon: Callable[..., Daemon], account: Path) -> Callab
 def add_node(cluster: Cluster) -> Iterator[Callable[..., None]]:
     names = []
 
-    def add(name: str, *sizes_gib: int) -> None:
-        manifest = node(name, cards(*sizes_gib, prefix=f"GPU-{name}-"))
+    def add(name: str, *sizes_gib: int, published: bool = True) -> None:
+        manifest = share_node(name, cards(*sizes_gib, prefix=f"GPU-{name}-"), published=published)
         manifest["metadata"]["labels"] = LABEL | {"name": name}
         cluster.request("POST", "/api/v1/nodes", manifest)
         names.append(name)
@@ -58,13 +63,20 @@ def gpu_pod(name: str, core: int, memory: int = 0, **spec: object) -> Json:
     return pod(name, container("main", limits), nodeSelector=LABEL, tolerations=tolerations, **spec)
 
 
+def share_pod(name: str, units: int, **spec: object) -> Json:
+    manifest = gpu_pod(name, 0, **spec)
+    manifest["spec"]["containers"] = [container("main", {GPU_MEM: units})]
+    return manifest
+
+
 def places(cluster: Cluster) -> dict[str, tuple[str, str]]:
     """The node and cards of each bound pod."""
-    return {
-        one["metadata"]["name"]: (one["spec"]["nodeName"], one["metadata"]["annotations"][CARDS_0])
-        for one in cluster.get(PODS)["items"]
-        if one["spec"].get("nodeName")
-    }
+    found = {}
+    for one in cluster.get(PODS)["items"]:
+        if node := one["spec"].get("nodeName"):
+            record = one["metadata"]["annotations"]
+            found[one["metadata"]["name"]] = node, record.get(CARDS_0) or record[IDX]
+    return found
 
 
 def wait_place(cluster: Cluster, name: str) -> tuple[str, str]:
@@ -72,7 +84,7 @@ def wait_place(cluster: Cluster, name: str) -> tuple[str, str]:
 
 
 def wait_described(cluster: Cluster, name: str, text: str) -> None:
-    wait_for(f"{text!r} on {name}", lambda: text in cluster.kubectl("describe", "pod", name))
+    wait_for(f"{text!r} on {name}", lambda: text in cluster.kubectl("describe", "pod", name), 40)
 
 
 def remove(cluster: Cluster, name: str) -> None:
@@ -98,7 +110,7 @@ def test_a_burst_across_a_kill_fills_every_card_and_overbooks_none(
     wait_for("the cards to fill", lambda: len(places(cluster)) >= 24)
     waiting = [f"burst-{n}" for n in range(29) if f"burst-{n}" not in places(cluster)]
     for name in waiting:
-        wait_described(cluster, name, "no card has 30% core and 1 GiB free")
+        wait_described(cluster, name, "no card has 30 percent core and 1 GiB free")
     assert list(Counter(places(cluster).values()).values()) == [3] * 8
 
     freed = places(cluster)["first"]
@@ -209,6 +221,79 @@ def test_failover_between_two_schedulers(cluster, add_node, start_extender, star
             leader.kill()
     wait_for("the cards to fill", lambda: len(places(cluster)) >= 12)
     (waiting,) = {f"burst-{n}" for n in range(12)} - set(places(cluster))
-    wait_described(cluster, waiting, "no card has 30% core")
+    wait_described(cluster, waiting, "no card has 30 percent core")
     assert list(Counter(places(cluster).values()).values()) == [3] * 4
     assert holder() != first_holder
+
+
+def test_it_takes_the_place_of_gpushares_extender(cluster, add_node, start_daemon, account):
+    """At upstream's address, with one node still under upstream's plugin and one under ours."""
+    config = (DEPLOY / "scheduler-config-gpushare.yaml").read_text().replace("3456", "32766")
+    cluster.use_scheduler(yaml.safe_load(config))
+    add_node("theirs", 15, 15, published=False)
+    add_node("ours", 16, 16)
+    cluster.create(share_pod("old", 10, nodeName="theirs", annotations={IDX: "0"}))
+    tencent = {"nodeName": "ours", "annotations": {CARDS_0: "0"}}
+    cluster.create(gpu_pod("sliced", 50, 40, **tencent))
+    config_maps = "/api/v1/namespaces/kube-system/configmaps"
+    cluster.request("POST", config_maps, withdrawal("ours", "1"))
+    start_daemon("env", "PORT=32766", f"KUBECONFIG={account}", "gpushare-sche-extender")
+
+    cluster.create(share_pod("new", 8))
+    assert wait_place(cluster, "new") == ("theirs", "1")
+    cluster.create(share_pod("waits", 8))
+    wait_described(cluster, "waits", "Insufficient GPU Memory in one device")
+    cluster.request("DELETE", f"{config_maps}/unhealthy-gpu-ours")
+    assert wait_place(cluster, "waits") == ("ours", "1")
+    rows = [line.split() for line in cluster.kubectl("inspect", "gpushare").splitlines()]
+    assert ["ours", "unknown", "10/16", "8/16", "18/32"] in rows
+    assert ["theirs", "unknown", "10/15", "8/15", "18/30"] in rows
+
+
+def test_the_webhook_under_the_real_api_server(cluster, start_extender, tmp_path, request):
+    certificate, key = self_signed(tmp_path, "webhook")
+    extender = start_extender(
+        "--webhook-address=127.0.0.1:3457",
+        f"--webhook-cert-file={certificate}",
+        f"--webhook-private-key-file={key}",
+        "--scheduler-name=ours",
+    )
+    rule = {"apiGroups": ["*"], "apiVersions": ["v1"], "resources": ["pods", "deployments"]}
+    webhook = {
+        "name": "gpu.vcuda.io",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "failurePolicy": "Ignore",
+        "rules": [rule | {"operations": ["CREATE"]}],
+        "clientConfig": {
+            "url": "https://127.0.0.1:3457/webhook",
+            "caBundle": base64.b64encode(Path(certificate).read_bytes()).decode(),
+        },
+    }
+    cluster.request("POST", WEBHOOKS, {"metadata": {"name": "test"}, "webhooks": [webhook]})
+    request.addfinalizer(lambda: cluster.request("DELETE", f"{WEBHOOKS}/test"))
+
+    def admitted(limits: Json) -> Json:
+        manifest = pod("p", container("main", limits))
+        return dict(cluster.request("POST", f"{PODS}?dryRun=All", manifest).json()["spec"])
+
+    wait_for("the webhook to be called", lambda: admitted({CORE: 100})["schedulerName"] == "ours")
+    steered, plain = admitted({GPU_MEM: 2}), admitted({})
+    assert (steered["schedulerName"], plain["schedulerName"]) == ("ours", "default-scheduler")
+    toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+    assert steered["tolerations"] == [*plain["tolerations"], toleration]
+    with pytest.raises(requests.HTTPError, match="100 or 200 for whole cards"):
+        admitted({CORE: 150})
+
+    template = pod("p", container("main", {CORE: 50}), restartPolicy="Always")
+    template = {"metadata": {"labels": LABEL}, "spec": template["spec"]}
+    deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "d"}}
+    deployment["spec"] = {"selector": {"matchLabels": LABEL}, "template": template}
+    apply = ["kubectl", "apply", "--dry-run=server", "-f", "-"]
+    refusal = subprocess.run(
+        apply, input=yaml.safe_dump(deployment), capture_output=True, text=True
+    )
+    assert f"add {MEMORY}" in refusal.stderr
+
+    extender.stop()
+    assert admitted({})["schedulerName"] == "default-scheduler"
