@@ -230,6 +230,11 @@ class Books:
 
     # Upkeep
 
+    def recount(self) -> None:
+        """Do now the counting that would otherwise delay the next call."""
+        with self._lock:
+            self._settle()
+
     def lapse(self) -> list[Hold]:
         """End the holds whose time is up. Returns those that a Binding may have made good."""
         with self._lock:

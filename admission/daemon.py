@@ -1,8 +1,10 @@
 """Runs a replica behind its listeners until a signal ends it."""
 
 import asyncio
+import ctypes
 import logging
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple
@@ -14,10 +16,13 @@ from admission.server import Routes
 from admission.tls import Certificate
 from vcuda import __version__
 from vcuda.errors import UserError
+from vcuda.sizes import MIB
 
 SHUTDOWN_SECONDS = 5
 CERTIFICATE_SECONDS = 5
 BACKLOG = 1024
+SWITCH_SECONDS = 0.0002
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +51,17 @@ class Listener(NamedTuple):
     certificate: Certificate | None = None
 
 
+def _tune_for_latency() -> None:
+    # numpy lets go of the interpreter at each step, and by default waits 5 ms to get it back.
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # Otherwise glibc returns each decision's arrays to the kernel, and the next faults them in.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 2 * MIB)
+        mallopt(M_TRIM_THRESHOLD, 8 * MIB)
+
+
 async def serve(replica: Replica, listeners: Sequence[Listener]) -> None:
+    _tune_for_latency()
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -15,7 +15,7 @@ from admission.simulate.command import simulate
 from admission.tls import Certificate
 from vcuda import __version__
 from vcuda.errors import UserError, exit_on_user_error
-from vcuda.flags import FlagParser, start_logging
+from vcuda.flags import FlagParser, start_logging, with_environment
 from vcuda.kube import connect
 from vcuda.placement import POLICY_NAMES
 
@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if words[:1] == ["simulate"]:
         simulate(words[1:])
         return
-    options = _parser().parse(words)
+    options = _parser().parse(with_environment(words))
     start_logging(options.verbosity)
     _check(options)
     listeners = list(_listeners(options))

@@ -1,8 +1,9 @@
 """Feeds the watches of nodes, pods and ConfigMaps into the books."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from admission.books import Books
+from admission.pending import PendingPods
 from vcuda.dialects.gpushare import withdrawn_cards
 from vcuda.kube import Node, Pod
 from vcuda.kube.objects import ConfigMap
@@ -18,6 +19,7 @@ class NodeMirror:
             self.update(node)
             missing.discard(node.metadata.name)
         self._books.forget_nodes(missing)
+        self._books.recount()
 
     def update(self, node: Node) -> None:
         self._books.see_node(node)
@@ -27,21 +29,24 @@ class NodeMirror:
 
 
 class PodMirror:
-    def __init__(self, books: Books, on_unbound: Callable[[Pod], None]) -> None:
+    def __init__(self, books: Books, pending: PendingPods) -> None:
         self._books = books
-        self._on_unbound = on_unbound
+        self._pending = pending
 
     def replace(self, pods: Iterator[Pod]) -> None:
         missing = self._books.pod_uids()
         for pod in pods:
             self.update(pod)
+            if pod.unschedulable:
+                self._pending.refused_earlier(pod)
             missing.discard(pod.metadata.uid)
         self._books.forget_pods(missing)
+        self._books.recount()
 
     def update(self, pod: Pod) -> None:
         self._books.see_pod(pod)
         if not pod.spec.node_name and not pod.finished:
-            self._on_unbound(pod)
+            self._pending.seen(pod)
 
     def delete(self, pod: Pod) -> None:
         self._books.forget_pods([pod.metadata.uid])

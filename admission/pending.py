@@ -10,6 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -42,6 +43,12 @@ class PendingPods:
 
     def refused(self, pod: Pod, request: PodRequest) -> None:
         self._remember(self._refused, pod, (pod, request))
+
+    def refused_earlier(self, pod: Pod) -> None:
+        """Perhaps by a process before this one, for a reservation that ended with it."""
+        with suppress(InvalidRequestError):
+            if (request := read_request(pod)).containers:
+                self.refused(pod, request)
 
     def _remember(self, table: dict[str, T], pod: Pod, value: T) -> None:
         with self._lock:

@@ -28,7 +28,7 @@ class Replica:
         self.books = books
         self._client = client
         self._pending = PendingPods(client, books)
-        self._pods = Watcher(client, PODS, Pod, PodMirror(books, self._pending.seen), UNFINISHED)
+        self._pods = Watcher(client, PODS, Pod, PodMirror(books, self._pending), UNFINISHED)
         config_maps = config_maps_path(UNHEALTHY_NAMESPACE)
         self._watchers = (
             self._pods,

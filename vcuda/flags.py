@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -99,6 +100,13 @@ class FlagParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
+
+
+def with_environment(arguments: Sequence[str]) -> list[str]:
+    """The arguments between $LOG_LEVEL and $EXTRA_FLAGS, as Tencent's images pass them."""
+    level = os.environ.get("LOG_LEVEL", "")
+    verbosity = [f"--v={level}"] if level.isdecimal() else []
+    return [*verbosity, *arguments, *os.environ.get("EXTRA_FLAGS", "").split()]
 
 
 def _boolean(text: str) -> bool:

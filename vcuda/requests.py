@@ -185,6 +185,11 @@ def booking(request: PodRequest, placement: Placement, cards: Sequence[Card]) ->
     Containers that `placement` leaves out, and minors that are not in `cards`, book nothing.
     """
     by_minor = {card.minor: card for card in cards}
+    if len(request.containers) == 1:  # nearly every pod, each time that its node is recounted
+        (only,) = request.containers
+        return {
+            m: only.usage_of(by_minor[m]) for m in placement.get(only.name, ()) if m in by_minor
+        }
     peak: dict[int, Usage] = {}
     for phase in phases((container.role, container) for container in request.containers):
         held: dict[int, Usage] = {}

@@ -10,6 +10,7 @@ import pytest
 
 from admission.books import Books
 from admission.mirrors import PodMirror
+from admission.pending import PendingPods
 from tests.fakes.objects import CARDS_0, UNIT, as_node, as_pod, cards, node, pod
 from vcuda.dialects import read_request
 from vcuda.errors import UserError
@@ -32,7 +33,7 @@ class World:
 
     def restart(self):
         self.books = Books(self.policy, lambda: self.now)
-        self.mirror = PodMirror(self.books, lambda _: None)
+        self.mirror = PodMirror(self.books, PendingPods(None, self.books))
         self.in_flight = []
         for name, units in UNITS.items():
             self.books.see_node(as_node(node(name, cards(*(size // 4 for size in units)))))

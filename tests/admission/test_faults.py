@@ -198,3 +198,14 @@ def test_a_refused_pod_is_touched_when_room_appears_unseen(api, scheduler):
     scheduler.replica.upkeep()
     eventually(lambda: "vcuda.io/retry-at" in api.get("pods", "waits")["metadata"]["annotations"])
     assert api.get("pods", "too-wide")["metadata"]["annotations"] == {}
+
+
+def test_a_pod_refused_before_a_restart_is_touched_if_it_fits_now(api, start):
+    refused = {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable"}]}
+    api.put("nodes", node("a", cards(16)))
+    for manifest in (pod("fits", 100), pod("too-wide", 200), pod("web")):
+        api.put("pods", manifest | {"status": refused})
+    start().replica.upkeep()
+    assert [path for method, path in api.writes if method == "PATCH"] == [
+        "/api/v1/namespaces/default/pods/fits"
+    ]

@@ -14,6 +14,7 @@ import requests
 import yaml
 
 from tests.e2e.harness import PODS, Cluster, Daemon, Json, container, pod, wait_for
+from tests.e2e.tenant import fetch
 from tests.fakes.certificates import self_signed
 from tests.fakes.objects import CARDS_0, CORE, GPU_MEM, IDX, MEMORY, cards, share_node, withdrawal
 
@@ -85,6 +86,13 @@ def wait_place(cluster: Cluster, name: str) -> tuple[str, str]:
 
 def wait_described(cluster: Cluster, name: str, text: str) -> None:
     wait_for(f"{text!r} on {name}", lambda: text in cluster.kubectl("describe", "pod", name), 40)
+
+
+def is_ready() -> bool:
+    try:
+        return fetch(3456, "/readyz").ok
+    except requests.ConnectionError:
+        return False
 
 
 def remove(cluster: Cluster, name: str) -> None:
@@ -162,6 +170,8 @@ def test_a_pods_preference_outweighs_packing(cluster, add_node, start_extender):
 def test_preemption_evicts_only_where_a_card_comes_free(cluster, add_node, start_extender):
     cluster.use_scheduler(RECOMMENDED)
     start_extender()
+    # kube-scheduler does not soon retry a preemption that found the extender down.
+    wait_for("the extender", is_ready)
     high = {"priorityClassName": "system-cluster-critical"}
     # kube-scheduler would prefer gpu-a, where one victim frees enough core in total.
     tenants = {

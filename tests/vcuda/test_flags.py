@@ -3,7 +3,7 @@
 import pytest
 
 from vcuda.errors import UserError
-from vcuda.flags import FlagParser
+from vcuda.flags import FlagParser, with_environment
 
 
 @pytest.fixture
@@ -41,6 +41,14 @@ def test_version(parser, capsys, word):
     with pytest.raises(SystemExit, match="0"):
         parser.parse([word])
     assert capsys.readouterr().out == "daemon 1.2.3\n"
+
+
+def test_extra_flags_come_last_and_the_log_level_first(parser, monkeypatch):
+    monkeypatch.setenv("LOG_LEVEL", "4")
+    monkeypatch.setenv("EXTRA_FLAGS", "--query-addr=extra --logtostderr=false")
+    options = parser.parse(with_environment(["--query-addr=given"]))
+    assert (options.verbosity, options.query_addr) == (4, "extra")
+    assert parser.parse(with_environment(["--v=1"])).verbosity == 1
 
 
 def test_help_leaves_out_what_is_ignored(parser):

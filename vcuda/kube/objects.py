@@ -129,6 +129,11 @@ class Pod(Object):
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
+    def unschedulable(self) -> bool:
+        """Whether kube-scheduler has found it no node, and waits for the cluster to change."""
+        return any(condition.reason == "Unschedulable" for condition in self.status.conditions)
+
+    @property
     def has_soft_preferences(self) -> bool:
         """Whether its own spec asks kube-scheduler to favour some nodes over others."""
         return any(

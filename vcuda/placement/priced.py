@@ -96,16 +96,19 @@ class Priced:
         appraisal.refresh()
 
         lost = appraisal.worth_lost(options)
-        costs: Floats = lost + NODE_TIE_WEIGHT / WHOLE_CARD * fleet.total_free_core[rows]
-        worth = appraisal.node_worth[rows]
+        # What holds for a whole node is worked out once, and not for each of its cards.
+        of_node = NODE_TIE_WEIGHT / WHOLE_CARD * fleet.total_free_core
+        costs: Floats = lost.copy()
+        worth_after = appraisal.node_worth[rows] - lost
         for free, asked, per_card in (
             (fleet.free_cpu, request.cpu, LEAN_POD * lesson.cpu_per_card),
             (fleet.free_ram, request.ram, LEAN_POD * lesson.ram_per_card),
         ):
             if per_card:
-                served = free[rows] / per_card
-                after = _stranded(worth - lost, served - asked / per_card)
-                costs += STRANDING_WEIGHT * (after - _stranded(worth, served))
+                of_node -= STRANDING_WEIGHT * _stranded(appraisal.node_worth, free / per_card)
+                served_after = ((free - asked) / per_card)[rows]
+                costs += STRANDING_WEIGHT * _stranded(worth_after, served_after)
+        costs += of_node[rows]
         if options.card_count:
             core = fleet.free_core.take(options.cards)
             costs += CARD_TIE_WEIGHT / WHOLE_CARD * core
@@ -120,9 +123,11 @@ class Priced:
 
 def _stranded(worth: Floats, cards_served: Floats) -> Floats:
     """Convex, because a small shortfall can be made up by placing lean pods there."""
-    shortfall = np.maximum(worth - np.maximum(cards_served, 0), 0)
-    stranded: Floats = shortfall * shortfall / (worth + 1)
-    return stranded
+    shortfall: Floats = worth - np.maximum(cards_served, 0)
+    np.maximum(shortfall, 0, out=shortfall)
+    shortfall *= shortfall
+    shortfall /= worth + 1
+    return shortfall
 
 
 class _Appraisal:
