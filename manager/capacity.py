@@ -68,11 +68,9 @@ def offer_of(
     for holding in holdings:
         if holding.resource != resource.name or (live is not None and holding.pod_uid not in live):
             continue
-        held |= holding.ids
+        held.update(ids := holding.ids)
         grant = grants.get(holding.pod_uid)
         for share in grant.shares if grant else ():
             if share.container == holding.container and (bad := set(share.cards) - sound):
-                stranded.update(
-                    sorted(holding.ids)[: len(holding.ids) * len(bad) // len(share.cards)]
-                )
+                stranded.update(sorted(ids)[: len(ids) * len(bad) // len(share.cards)])
     return make_offer(resource.units(cards), resource.units(healthy) + len(stranded), held)

@@ -34,6 +34,7 @@ class Stranger:
 class Census:
     uses: dict[tuple[str, str], Use] = field(default_factory=dict)  # by token and card UUID
     strangers: dict[str, list[Stranger]] = field(default_factory=dict)  # by card UUID
+    is_blind: bool = False  # outside the host's PID namespace, NVML's PIDs mean nothing
 
 
 class CensusTaker:
@@ -51,9 +52,9 @@ class CensusTaker:
         pids = {pid for reading in readings.values() for pid in reading or ()}
         tokens = {pid: token for token, own in speakers.items() for pid in own if token in leases}
         self._remember(pids, tokens.keys())
-        census = Census()
         if 0 in tokens:
-            return census  # we are not in the host's PID namespace, so NVML's PIDs mean nothing
+            return Census(is_blind=True)
+        census = Census()
         for uuid, reading in readings.items():
             if reading is not None:
                 self._count_card(census, uuid, reading, leases, tokens)

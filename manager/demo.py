@@ -26,7 +26,7 @@ from manager.grants import Lease
 from manager.inventory import Inventory
 from manager.loops import Loop
 from manager.pods import NodePod
-from manager.reports import ROUND_SECONDS, Reports
+from manager.reports import Reports
 from manager.state import State
 from vcuda import run, top
 from vcuda.cards import Card
@@ -64,7 +64,7 @@ class Demo(ExitStack):
             self._place("latecomer", 10)
         except NoRoomError as error:
             self._console.print(f"  latecomer must wait: {error}")
-        answering = Loop("reports", self._reports.step, 0, rest=ROUND_SECONDS)
+        answering = Loop("reports", self._reports.step_and_rest, 0)
         answering.start()
         self.callback(answering.stop)
         self._console.print("\nEach tenant now launches kernels as fast as it can.\n")
@@ -177,10 +177,10 @@ def _free_memory(nvml: Nvml, card: Card) -> int:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = FlagParser("python -m manager.demo", "Three tenants share one card.")
     parser.add_switch("--simulate", help="use a simulated card even if there is a real one")
-    parser.add_argument("--seconds", type=float, default=15, help="2 to 3600 (default: 15)")
+    parser.add_argument("--seconds", type=float, default=15, help="1 to 3600 (default: 15)")
     given = parser.parse(arguments)
-    if not 2 <= given.seconds <= 3600:
-        raise UserError("--seconds is out of range: give 2 to 3600")
+    if not 1 <= given.seconds <= 3600:
+        raise UserError("--seconds is out of range: give 1 to 3600")
     run.refuse_inside_a_tenant()
     with tempfile.TemporaryDirectory(prefix="vcuda-demo-") as directory:
         console = Console(highlight=False, markup=False)

@@ -23,7 +23,7 @@ from manager.kubelet.checkpoint import Checkpoint, Holding
 from manager.loops import Loop
 from manager.pods import NodePod, Pods
 from manager.prestart import PreStart
-from manager.reports import ROUND_SECONDS, Reports
+from manager.reports import Reports
 from manager.settings import Settings
 from manager.state import State
 from manager.upkeep import Upkeep
@@ -33,7 +33,6 @@ from manager.upstream.withdrawals import Withdrawals
 from manager.watchdog import DriverLimits, Watchdog
 from manager.wiring import Wiring
 from vcuda.dialects import gpushare, tencent
-from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client
 from vcuda.messages import Message
 
@@ -124,9 +123,9 @@ class ManagedNode:
             self._kubelet_loop,
             self._node_loop,
             self._pods_loop,
-            Loop("reports", self._reports.step, 0, rest=ROUND_SECONDS),
+            Loop("reports", self._reports.step_and_rest, 0),
             Loop("watchdog", self._take_census, period),
-            Loop("cleaning", self._upkeep.clean, UPKEEP_SECONDS * period),
+            Loop("cleaning", self._look_around, UPKEEP_SECONDS * period),
         ]
 
     def start(self) -> None:
@@ -209,10 +208,14 @@ class ManagedNode:
         with ExitStack() as steps:  # last first, and each whether or not another fails
             steps.callback(self._offer)
             steps.callback(self._reports.follow, lambda: self._books.leases)
-            steps.callback(self._upkeep.warn_of_inherited_pods)
             steps.callback(self._upkeep.write_quotas)
             steps.callback(self._upkeep.resize)
             self._upkeep.settle()
+
+    def _look_around(self) -> None:
+        self._upkeep.warn_of_inherited_pods()
+        self._upkeep.warn_of_lost_state()
+        self._upkeep.clean()
 
     def _offer(self) -> None:
         holdings: list[Holding] = []
@@ -262,6 +265,7 @@ class ManagedNode:
 
     def _on_wired(self, lease: Lease) -> None:
         self._reports.open(lease)
+        self._upkeep.doubt_quota(lease.token)
         self._on_pods_changed()
 
     def _on_refusal(self, lease: Lease, refusal: Message) -> None:
@@ -275,5 +279,6 @@ class ManagedNode:
         try:
             publishing.evict(self._client, pod)
         except ApiError as error:
-            raise UserError(f"cannot evict {pod.full_name} yet: {error}") from None
-        self._events.record(pod, "GpuPodEvicted", "evicted for going beyond its GPU quota")
+            self._events.record(pod, "GpuEvictionDelayed", f"cannot evict it yet: {error}")
+        else:
+            self._events.record(pod, "GpuPodEvicted", "evicted for going beyond its GPU quota")

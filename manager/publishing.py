@@ -70,9 +70,7 @@ def publish_grants(client: Client, pods: Pods, books: Books, cards: Sequence[Car
 def evict(client: Client, pod: NodePod) -> None:
     """Through the Eviction API, so disruption budgets hold."""
     about = pod.metadata
-    eviction = {
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
+    eviction = {  # with no apiVersion, since old and new servers each know only their own
         "metadata": {"name": about.name, "namespace": about.namespace},
         "deleteOptions": {"preconditions": {"uid": about.uid}},
     }

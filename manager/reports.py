@@ -26,8 +26,11 @@ SPARE_DESCRIPTORS = 0.25  # the part of the limit that only those may use
 PACKETS_PER_SECOND = 2000  # of one container; beyond it, the rest wait in its own buffers
 PACKETS_PER_ROUND = 256
 CONNECTION_COST = 8  # in packets
-ROUND_SECONDS = 0.05  # reports within one round share one NVML reading
-RECHECK_SECONDS = 0.4
+RECHECK_SECONDS = 0.45
+# Reports that gather during a rest share one NVML reading. So a quiet node answers at once, and
+# a busy one a little later, at no greater cost.
+REST_PER_WORK = 100
+LONGEST_REST_SECONDS = 0.2
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -126,10 +129,20 @@ class Reports:
                 for token, mailbox in self._mailboxes.items()
             }
 
+    def step_and_rest(self) -> None:
+        began = time.thread_time()
+        try:
+            self.step()
+        finally:
+            earned = (time.thread_time() - began) * REST_PER_WORK
+            time.sleep(min(earned, LONGEST_REST_SECONDS, self._until_recheck()))
+
+    def _until_recheck(self) -> float:
+        return max(self._rechecked_at + RECHECK_SECONDS - time.monotonic(), 0.001)
+
     def step(self) -> None:
-        """One round: hear what has arrived, then answer it. Rest ROUND_SECONDS between rounds."""
-        wait = self._rechecked_at + RECHECK_SECONDS - time.monotonic()
-        ready = self._poller.poll(max(wait, 0))
+        """One round: hear what has arrived, then answer it."""
+        ready = self._poller.poll(self._until_recheck())
         now = time.monotonic()
         with self._lock:
             if now - self._refilled_at >= 1:

@@ -2,10 +2,12 @@
 
 import threading
 from collections import defaultdict
+from contextlib import suppress
 
 from manager.books import Books
 from manager.capacity import WIRED
 from manager.events import Events
+from manager.grants import Lease
 from manager.inventory import Inventory
 from manager.kubelet.checkpoint import Checkpoint, Holding
 from manager.pods import NodePod, Pods
@@ -35,6 +37,7 @@ class Upkeep:
         self._books = books
         self._inventory = inventory
         self._events = events
+        self._written: dict[str, Lease] = {}  # by token
         self._settling = threading.Lock()
 
     def settle(self) -> None:
@@ -94,20 +97,32 @@ class Upkeep:
 
     def write_quotas(self) -> None:
         """Brings each quota file up to date, whether the pod or --compute-policy changed."""
+        leases = self._books.leases
+        for token in list(self._written):
+            if token not in leases:
+                self.doubt_quota(token)
+        for token, lease in leases.items():
+            if self._written.get(token) is not lease:
+                self._written[token] = lease  # first, so that `doubt_quota` cannot be overtaken
+                try:
+                    _write_quota(lease)
+                except OSError:
+                    self.doubt_quota(token)
+                    raise
+
+    def doubt_quota(self, token: str) -> None:
+        """For whoever else writes the file: a resize may have come in between."""
+        self._written.pop(token, None)
+
+    def warn_of_lost_state(self) -> None:
         for lease in self._books.leases.values():
-            try:
-                if lease.tenant.quota() != lease.quota:
-                    lease.tenant.write_quota(lease.quota)
-            except FormatError:
-                lease.tenant.write_quota(lease.quota)
-            except FileNotFoundError:
-                pod = self._pods.get(lease.uid)
-                if pod and pod.is_running(lease.container):
-                    message = (
-                        f"the node lost its GPU state for container {lease.container}: running "
-                        "processes keep their limits but new ones cannot use CUDA; restart the pod"
-                    )
-                    self._events.record(pod, "GpuStateLost", message, topic=lease.token, every=HOUR)
+            pod = self._pods.get(lease.uid)
+            if pod and pod.is_running(lease.container) and not lease.tenant.config.exists():
+                message = (
+                    f"the node lost its GPU state for container {lease.container}: running "
+                    "processes keep their limits but new ones cannot use CUDA; restart the pod"
+                )
+                self._events.record(pod, "GpuStateLost", message, topic=lease.token, every=HOUR)
 
     def clean(self) -> None:
         """Deletes the directories of containers whose pods are gone."""
@@ -121,6 +136,14 @@ class Upkeep:
             for token in unknown:
                 self._state.discard(self._state.tenant(token).directory)
         self._state.empty_trash()
+
+
+def _write_quota(lease: Lease) -> None:
+    with suppress(FileNotFoundError):  # it is PreStart that makes the directory
+        with suppress(FormatError):
+            if lease.tenant.quota() == lease.quota:
+                return
+        lease.tenant.write_quota(lease.quota)
 
 
 def _asking(pod: NodePod) -> set[str]:

@@ -19,7 +19,11 @@ PATIENCE = 5  # samples in a row before a finding counts
 SHARE_WINDOW = 30  # samples
 SHARE_SLACK = 10  # points; NVML's samples are coarse
 MEMORY_SLACK = 64 * MIB  # the driver can take a little more before the library learns of it
-STRANGER_EVENT_SECONDS = 3600
+LASTING_SECONDS = 3600  # between events about a state that lasts
+BLIND = (
+    "gpu-manager cannot see containers' processes, so it neither measures nor checks their use; "
+    "run it with hostPID: true"
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +51,7 @@ class Watchdog:
         earlier, self._streaks = self._streaks, {}
         windows, self._shares = self._shares, {}
         counts = Counter({key: n for key, n in self.violations.items() if key[0] in leases})
-        guilty = []
+        guilty = {}
         for (token, uuid), use in census.uses.items():
             for kind, message in self._examine(leases[token], uuid, use, windows):
                 finding = (token, uuid, kind)
@@ -57,14 +61,16 @@ class Watchdog:
                 if streak >= PATIENCE and (pod := self._pods.get(leases[token].uid)):
                     text = f"container {leases[token].container} {message}"
                     self._events.record(pod, "GpuQuotaViolated", text, topic=kind)
-                    guilty.append(pod)
+                    guilty[pod.kubelet_uid] = pod
         self.violations = counts
+        if census.is_blind:
+            self._events.record(self._events.node, "GpuUseUnknown", BLIND, every=LASTING_SECONDS)
         for uuid, strangers in census.strangers.items():
             for stranger in strangers:
                 self._streaks[stranger.pid] = streak = earlier.get(stranger.pid, 0) + 1
                 if streak >= PATIENCE:
                     self._report(stranger, uuid)
-        for pod in guilty:
+        for pod in guilty.values():
             if self._evict and not pod.metadata.deletion_timestamp:
                 self._evict(pod)
 
@@ -101,7 +107,7 @@ class Watchdog:
             f"{processes.describe(stranger.pid)} uses card {uuid} with no quota, "
             "which takes memory and time from the card's pods",
             topic=uuid,
-            every=STRANGER_EVENT_SECONDS,
+            every=LASTING_SECONDS,
         )
 
 

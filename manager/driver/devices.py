@@ -49,11 +49,14 @@ class Devices:
             number = source.stat().st_rdev
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             _make_node(directory / name, number)
-            self._link_by_number(source, number)
+            if not source.is_symlink():
+                self._link_by_number(source, number)
 
     def _host_node(self, name: str) -> Path:
         """A machine with no display makes these nodes only when root first uses CUDA."""
         path = self._directory / name
+        if path.is_symlink():
+            return path  # someone chose where it leads
         drivers, minor = _CONTROL_NODES.get(name) or (_GPU, int(name.removeprefix("nvidia")))
         major = _major(drivers)
         if major is None and not path.exists():

@@ -1,6 +1,8 @@
 """Everything that the manager asks of NVML. What a driver cannot tell is None, never 0."""
 
+import ctypes
 import os
+import struct
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -29,6 +31,9 @@ _LINKS = {
 }
 _RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older pynvml lacks
 _NVSWITCH = "switch"
+_PROCESS = struct.Struct("IQ8x")  # nvmlProcessInfo_t: the PID and its memory
+_NO_FIGURE = 2**64 - 1
+_ROOM_FOR_PROCESSES = (64, 1024, 65536)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Nvml:
 
     def __init__(self, library: Path | None) -> None:
         start_nvml(library)
+        self._library = pynvml.nvmlLib
         self.driver_version: str = _optional(pynvml.nvmlSystemGetDriverVersion) or ""
         self._handles: dict[str, Any] = {}
         self._events: Any = None
@@ -153,13 +159,24 @@ class Nvml:
 
     def process_memory(self, uuid: str, *, graphics: bool = False) -> dict[int, int | None] | None:
         """Bytes by PID, for the card's compute processes, and its graphics ones if asked."""
-        handle = self._handles.get(uuid)
-        processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        if processes is None:
+        compute = self._processes(uuid, "Compute")
+        if compute is None or not graphics:
+            return compute
+        return (self._processes(uuid, "Graphics") or {}) | compute
+
+    def _processes(self, uuid: str, kind: str) -> dict[int, int | None] | None:
+        """Our most frequent question. pynvml asks it twice, and only as drivers since 510 do."""
+        name = f"nvmlDeviceGet{kind}RunningProcesses"
+        call = getattr(self._library, f"{name}_v3", None) or getattr(self._library, f"{name}_v2")
+        for room in _ROOM_FOR_PROCESSES:
+            count, entries = ctypes.c_uint(room), ctypes.create_string_buffer(room * _PROCESS.size)
+            result = call(self._handles.get(uuid), ctypes.byref(count), entries)
+            if result != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+                break
+        if result != pynvml.NVML_SUCCESS:
             return None
-        if graphics:
-            processes += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
-        return {process.pid: process.usedGpuMemory for process in processes}
+        listed = _PROCESS.iter_unpack(entries.raw[: count.value * _PROCESS.size])
+        return {pid: None if memory == _NO_FIGURE else memory for pid, memory in listed}
 
     def process_percent(self, uuid: str) -> dict[int, float] | None:
         """Each process's recent part of the card's time. An idle one is absent."""

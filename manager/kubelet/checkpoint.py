@@ -5,7 +5,6 @@ No plugin call names a pod, so this file is how we learn it. The format is the k
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -18,55 +17,45 @@ from vcuda.errors import UserError
 FILE_NAME = "kubelet_internal_checkpoint"
 
 
-class _Entry(msgspec.Struct):
-    PodUID: str
-    ContainerName: str
-    ResourceName: str
-    DeviceIDs: dict[str, list[str]] | list[str] | None = None  # by NUMA node since 1.20
-    AllocResp: bytes | None = None
+class Holding(msgspec.Struct, frozen=True, gc=False):
+    """One container's IDs of one resource, and what Allocate answered."""
+
+    pod_uid: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    # By NUMA node since Kubernetes 1.20.
+    listed: dict[str, list[str]] | list[str] | None = msgspec.field(name="DeviceIDs", default=None)
+    answer: bytes | None = msgspec.field(name="AllocResp", default=None)
+
+    @property
+    def ids(self) -> list[str]:
+        if isinstance(self.listed, dict):
+            return list(chain.from_iterable(self.listed.values()))
+        return self.listed or []
+
+    def allocation(self) -> wire.Message:
+        try:
+            return wire.Allocation.FromString(self.answer or b"")
+        except DecodeError:
+            return wire.Allocation()
 
 
 class _Data(msgspec.Struct):
-    PodDeviceEntries: list[_Entry] | None = None
+    PodDeviceEntries: list[Holding] | None = None
 
 
 class _File(msgspec.Struct):
     Data: _Data
 
 
-@dataclass(frozen=True)
-class Holding:
-    """One container's IDs of one resource, and what Allocate answered."""
-
-    pod_uid: str
-    container: str
-    resource: str
-    ids: frozenset[str]
-    answer: bytes
-
-    def allocation(self) -> wire.Message:
-        try:
-            return wire.Allocation.FromString(self.answer)
-        except DecodeError:
-            return wire.Allocation()
-
-
 def parse(data: bytes) -> list[Holding]:
     try:
-        entries = msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or []
+        return msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or []
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(
             f"the kubelet's {FILE_NAME} is damaged ({error}); it is read again at each try, "
             "and restarting the kubelet rewrites it"
         ) from None
-    return [
-        Holding(e.PodUID, e.ContainerName, e.ResourceName, _flat(e.DeviceIDs), e.AllocResp or b"")
-        for e in entries
-    ]
-
-
-def _flat(ids: dict[str, list[str]] | list[str] | None) -> frozenset[str]:
-    return frozenset(chain.from_iterable(ids.values()) if isinstance(ids, dict) else ids or ())
 
 
 class Checkpoint:
@@ -90,5 +79,11 @@ class Checkpoint:
 
     def holders(self, resource: str, ids: Iterable[str]) -> list[Holding]:
         """Every container with exactly these IDs: an app container reuses an init container's."""
-        wanted = frozenset(ids)
-        return [held for held in self.holdings() if (held.resource, held.ids) == (resource, wanted)]
+        wanted = set(ids)
+        return [
+            holding
+            for holding in self.holdings()
+            if holding.resource == resource
+            and wanted.issuperset(held := holding.ids)
+            and wanted.issubset(held)
+        ]

@@ -1,6 +1,7 @@
 """The real node with both daemons on it, and pods that run tenant.c."""
 
 import shutil
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ import requests
 from tests.e2e import tenant
 from tests.e2e.harness import NODE, Cluster, Daemon, Json, container, scheduler_config, wait_for
 from vcuda.cards import CARDS_ANNOTATION
+from vcuda.dialects import gpushare
 from vcuda.dialects.tencent import CARDS_PREFIX, CORE, MEMORY
 from vcuda.simulator import Simulator
 from vcuda.tenants import NODE_STATE_DIRECTORY
@@ -20,6 +22,14 @@ TENANT_IMAGE = "localhost/tenant:test"
 PORT = 5678
 # As in Tencent's scheduler policy.
 EXTENDER = {"urlPrefix": "http://127.0.0.1:3456/scheduler", "filterVerb": "predicates"}
+# As in gpushare's, but for the port.
+GPUSHARE_EXTENDER = {
+    "urlPrefix": "http://127.0.0.1:3456/gpushare-scheduler",
+    "filterVerb": "filter",
+    "bindVerb": "bind",
+    "nodeCacheCapable": True,
+    "managedResources": [{"name": gpushare.MEMORY, "ignoredByScheduler": False}],
+}
 
 
 def cuda(name: str, core: int, memory: int, script: str, **fields: Any) -> Json:
@@ -51,8 +61,12 @@ class GpuNode(ExitStack):
         )
         self.callback(admission.stop)
         self.callback(self._remove_manager)
-        cluster.use_scheduler(scheduler_config(EXTENDER))
+        self.use_extenders()
         return self
+
+    def use_extenders(self, *extenders: Json) -> None:
+        """Points kube-scheduler at these, or at Tencent's verb."""
+        self.cluster.use_scheduler(scheduler_config(*extenders or [EXTENDER]))
 
     def make_image(self, name: str, add: Callable[[Path], object]) -> None:
         """Debian's glibc, busybox and tenant.c, with whatever `add` puts under the root."""
@@ -85,9 +99,14 @@ class GpuNode(ExitStack):
         self.wait_allocatable(100 * len(self.uuids))
 
     def wait_allocatable(self, core: int) -> None:
+        others = [MEMORY]
+        if self.manager and "--gpushare" in self.manager.argv:
+            others += [gpushare.MEMORY, gpushare.COUNT]
+
         def has_arrived() -> bool:
             allocatable = self.cluster.node()["status"]["allocatable"]
-            return allocatable.get(CORE) == str(core) and allocatable.get(MEMORY, "0") != "0"
+            has_others = all(allocatable.get(name, "0") != "0" for name in others)
+            return allocatable.get(CORE) == str(core) and has_others
 
         wait_for(f"{core} allocatable {CORE}", has_arrived)
 
@@ -119,6 +138,18 @@ class GpuNode(ExitStack):
         """What a shell script prints in a running pod, whatever its status."""
         return self.cluster.kubectl("exec", name, "--", "sh", "-c", f"({script}) 2>&1; true")
 
+    def pids_on(self, card: int) -> set[int]:
+        return {process.pid for process in self.simulator.counts()[card].processes if process.alive}
+
+    def restart_container(self, name: str, card: int) -> None:
+        """Kills it through the runtime, and waits for its successor to be on `card`."""
+        before, ctr = self.pids_on(card), ["ctr", "-n", "k8s.io"]
+        wanted = {"pod": name, "container": "main"}
+        labels = ",".join(f'labels."io.kubernetes.{key}.name"=={wanted[key]}' for key in wanted)
+        found = subprocess.check_output([*ctr, "containers", "ls", "-q", labels])
+        subprocess.run([*ctr, "tasks", "kill", "-s", "KILL", found.strip()], check=True)
+        wait_for(f"{name} to return to card {card}", lambda: self.pids_on(card) - before)
+
     def metric(self, name: str, **labels: str) -> float | None:
         return tenant.metric(PORT, name, **labels)
 
@@ -139,3 +170,17 @@ class GpuNode(ExitStack):
             assert len(shares) < 10, f"wanted {percent}% of the card, and got {shares}"
             shares.append(self.share(card, 4))
         return shares
+
+    def wait_shares(self, card: int, percents: Sequence[float], tolerance: float = 3) -> None:
+        """Until a window in which the card's processes get these shares, the smallest first."""
+        windows = []
+        for _ in range(10):
+            before = self.simulator.counts()[card]
+            time.sleep(4)
+            after = self.simulator.counts()[card]
+            earlier = {process.slot: process.busy_ns for process in before.processes}
+            busy = [p.busy_ns - earlier.get(p.slot, 0) for p in after.processes if p.alive]
+            windows.append(sorted(100 * ns / (after.time_ns - before.time_ns) for ns in busy))
+            if all(abs(a - b) <= tolerance for a, b in zip(windows[-1], percents, strict=True)):
+                return
+        raise AssertionError(f"wanted {percents} of the card, and got {windows}")

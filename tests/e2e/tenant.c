@@ -11,6 +11,7 @@
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <link.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -126,6 +127,7 @@ static void churn(int seconds) {
 
 int main(int count, char **words) {
     setlinebuf(stdout);
+    signal(SIGTERM, _exit); /* as a container's process 1, it would ignore the signal */
     for (int i = 1; i < count; i++) {
         const char *verb = words[i];
         if (!strcmp(verb, "driver"))

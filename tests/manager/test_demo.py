@@ -10,7 +10,7 @@ from vcuda.simulator import Simulator
 
 
 def play(*flags: str, **variables: str) -> str:
-    command = [sys.executable, "-m", "manager.demo", "--seconds=2", *flags]
+    command = [sys.executable, "-m", "manager.demo", "--seconds=1.5", *flags]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return " ".join(done.stdout.split())

@@ -156,6 +156,17 @@ def test_missing_nodes_are_made_with_their_links_by_number(
         assert (host / "char" / f"{major}:{minor}").resolve() == host / name
 
 
+def test_a_node_that_is_a_link_is_followed_and_left_alone(
+    tmp_path: Path, made: dict[Path, int]
+) -> None:
+    host = tmp_path / "dev"
+    for name in devices.node_names([0]):
+        (host / name).symlink_to("/dev/null")
+    devices.Devices(tmp_path, host=host).copy_into(tmp_path / "copy", [0])
+    assert set(made.values()) == {Path("/dev/null").stat().st_rdev}
+    assert all(path.is_symlink() for path in host.iterdir())
+
+
 @pytest.mark.usefixtures("made")
 def test_a_module_that_will_not_load_is_named(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch

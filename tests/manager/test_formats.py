@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from manager.books import Books
 from manager.grants import decode_grant
 from manager.kubelet import checkpoint, wire
 from manager.kubelet.offers import make_offer
@@ -19,7 +20,8 @@ from manager.wiring import check_volumes, promised_token
 from vcuda.errors import UserError
 from vcuda.kube import Container
 from vcuda.kube.objects import VolumeMount
-from vcuda.pages import FormatError
+from vcuda.pages import CardQuota, ComputePolicy, FormatError
+from vcuda.sizes import GIB
 
 GRANT_V1 = (
     b'{"uid":"u","namespace":"n","pod":"p","shares":[{"container":"c","role":"app","core":50,'
@@ -27,9 +29,10 @@ GRANT_V1 = (
     b'"inherited":false,"version":1}'
 )
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+TEXT = st.text('-01=/A\0\n"é\ud800')
 ANY_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
-    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
     max_leaves=5,
 )
 
@@ -49,7 +52,7 @@ def checkpoint_with(ids: object) -> bytes:
 @pytest.mark.parametrize("ids", [["1", "2"], {"-1": ["1", "2"]}, {"0": ["2"], "1": ["1"]}])
 def test_both_shapes_of_checkpoint_parse(ids: object) -> None:
     (holding,) = checkpoint.parse(checkpoint_with(ids))
-    assert (holding.pod_uid, holding.container, holding.ids) == ("u", "c", {"1", "2"})
+    assert (holding.pod_uid, holding.container, set(holding.ids)) == ("u", "c", {"1", "2"})
     assert not holding.allocation().devices
 
 
@@ -85,6 +88,20 @@ def test_a_checkpoint_nested_without_end_is_called_damaged() -> None:
 def test_no_token_is_found_outside_the_state_directory(path: str) -> None:
     answer = wire.Allocation(devices=[{"host_path": path}])
     assert promised_token(State(Path("/state")), answer) is None
+
+
+def test_books_stored_by_this_release_load_and_a_newer_file_is_named(
+    tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    (tmp_path / "pods").mkdir()
+    (tmp_path / "pods" / "u").write_bytes(GRANT_V1)
+    (tmp_path / "pods" / "newer").write_bytes(b'{"version":2}')
+    (state := State(tmp_path)).create()
+    (books := Books(state, ComputePolicy.TURNS, GIB)).load()
+    (lease,) = books.leases.values()
+    assert (lease.name, lease.tenant.directory) == ("n/p/c", tmp_path / "0123456789abcdef")
+    assert lease.quota.cards == (CardQuota("GPU-1", 50, GIB // 4, 80),)
+    assert "newer: the grant has version 2 and this release reads 1" in caplog.text
 
 
 def test_a_stored_grant_reads_back_and_a_newer_one_is_refused_by_name() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import grpc
 import pynvml
@@ -134,6 +135,15 @@ def test_cards_keep_their_own_sizes_minors_and_links(tmp_path: Path) -> None:
         0: Link.ACROSS_NUMA_NODES,
     }
     assert inventory_of(simulator, [], count_reserved=True).cards[-1].size == 12 * GIB
+
+
+def test_more_processes_than_usual_are_all_listed(rig: Rig) -> None:
+    programs = [rig.run(None, "alloc", "2", "hold") for _ in range(3)]
+    assert all(program.stdout.readline() for program in programs)
+    with patch("manager.driver.nvml._ROOM_FOR_PROCESSES", (1, 2, 4)):
+        nvml = Nvml(rig.simulator.nvml_library)
+        nvml.survey()
+        assert nvml.process_memory(rig.uuids[0]) == {one.pid: 302 * MIB for one in programs}
 
 
 def test_labels_agree_with_feature_discovery_and_upstream() -> None:

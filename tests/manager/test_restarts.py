@@ -25,6 +25,16 @@ def test_a_restarted_kubelet_is_registered_with_again(rig: Rig) -> None:
     wait_for("the probe to pass", lambda: fetch(rig.port, "/readyz").ok)
 
 
+def test_state_lost_under_a_running_manager_returns_with_the_container(rig: Rig) -> None:
+    admitted = rig.admit(gpu_pod("a", 10, 4, card="1"))
+    tenant = rig.start_container(admitted)
+    for path in (tenant.directory, rig.state / "driver", rig.state / "pods", rig.state / "turns"):
+        shutil.rmtree(path)
+    assert "restart the pod" in rig.wait_event("GpuStateLost", "a")
+    output = rig.run(rig.start_container(admitted), "cards").communicate()[0]
+    assert printed(output, "card") == [[rig.uuids[1], "1024"]]
+
+
 def test_after_kill_9_with_no_api_server_the_books_and_policy_are_back(fresh: Rig) -> None:
     admitted = fresh.start().admit(gpu_pod("a", 80, 4, card="1"))
     tenant = fresh.start_container(admitted)

@@ -7,11 +7,12 @@ from unittest.mock import Mock
 import pytest
 
 from manager import processes, watchdog
-from manager.census import Census, Use
+from manager.census import Census, CensusTaker, Use
 from manager.grants import Lease
 from manager.processes import Origin
 from tests.e2e.harness import NODE, wait_for
 from tests.manager.rig import Rig, gpu_pod
+from vcuda.cards import Card
 from vcuda.pages import CardQuota, ComputePolicy, Quota
 from vcuda.sizes import GIB
 from vcuda.tenants import Tenant
@@ -88,6 +89,16 @@ def test_a_process_from_the_host_is_counted_and_reported_on_the_node(rig: Rig) -
     rig.run(None, "alloc", "2", "hold")
     wait_for("the count", lambda: rig.metric("vcuda_card_processes_without_quota", card="0") == 1)
     wait_for("the event", lambda: f"{NODE}: GpuUsedWithoutQuota" in rig.log.read_text())
+
+
+def test_a_manager_that_cannot_see_pids_says_so_and_blames_nobody() -> None:
+    nvml, events, lease = Mock(), Mock(), lease_of(CardQuota("card", 30, GIB))
+    nvml.process_memory.return_value = {4242: 9 * GIB}
+    leases, cards = {lease.token: lease}, [Card(minor=0, size=GIB, uuid="card")]
+    census = CensusTaker(nvml, Mock()).take(cards, leases, {lease.token: {0}})
+    assert not (census.uses or census.strangers)
+    watchdog.Watchdog(Mock(), events, None).review(census, leases)
+    assert "hostPID: true" in events.record.call_args.args[2]
 
 
 def review(lease: Lease, uses: list[Use]) -> set[str]:

@@ -2,8 +2,9 @@
 
 import os
 
-from manager.main import main
+from manager import main
 
 if __name__ == "__main__":
     os.mknod = lambda path, _mode, _device: path.touch()
-    main()
+    main.loaded_version = lambda: None  # nor may the host's own driver matter
+    main.main()

@@ -1,0 +1,98 @@
+"""Resizing, failing cards, labels, the watchdog, and a state directory that cannot work."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from manager import labels, processes
+from tests.e2e.gpu_node import GpuNode, cuda, recorded_card
+from tests.e2e.harness import NODE, PODS, Cluster, pod, skip_or_fail, wait_for
+from tests.e2e.tenant import seen_cards
+from vcuda.dialects.tencent import CORE_LIMIT
+from vcuda.simulator import Model
+from vcuda.sizes import GIB
+
+HOLD = "tenant alloc 16 cards hold"
+
+
+def test_a_running_pod_is_resized_but_not_by_a_bad_value(node: GpuNode, cluster: Cluster) -> None:
+    created = cluster.create(pod("resized", cuda("main", 30, 4, "tenant spin 600")))
+    node.wait_printed("resized", "spinning")
+    card = recorded_card(cluster.pod("resized"))
+    node.wait_share(card, 30)
+    cluster.annotate("resized", {CORE_LIMIT: "70"})
+    node.wait_share(card, 70)
+
+    cluster.annotate("resized", {CORE_LIMIT: "most"})
+    assert "'most'" in cluster.wait_event(created, "GpuResizeRefused")["message"]
+    assert max(node.wait_share(card, 70)) <= 73
+    assert node.metric("vcuda_container_share_limit_ratio", pod="resized") == 0.7
+    cluster.annotate("resized", {CORE_LIMIT: "10"})
+    node.wait_share(card, 10)
+    assert cluster.pod("resized")["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_hardware_xid_withdraws_one_card_until_it_recovers(
+    node: GpuNode, cluster: Cluster
+) -> None:
+    node.use_manager("--recovery-period=25", "--node-labels=gpu=true")
+    node.simulator.raise_xid(1, 31)
+    node.simulator.raise_xid(0, 79)
+    node.wait_allocatable(100)
+    assert [node.metric("vcuda_card_healthy", card=card) for card in "01"] == [0, 1]
+    selector = {"gpu": "true", labels.MODEL: "Simulated-GPU", labels.COUNT: "2"}
+    for name, card in (("at-once", 1), ("once-recovered", 0)):
+        cluster.create(pod(name, cuda("main", 60, 4, HOLD), nodeSelector=selector))
+        assert seen_cards(node.wait_printed(name, "card")) == [(node.uuids[card], 1024)]
+    wait_for("the events", lambda: "CardRecovered" in cluster.kubectl("describe", "node", NODE))
+    assert "raised Xid 79" in cluster.kubectl("describe", "node", NODE)
+
+
+@pytest.mark.also_on_old_kubernetes
+def test_a_process_that_evades_the_library_gets_its_pod_evicted(
+    node: GpuNode, cluster: Cluster
+) -> None:
+    node.use_manager("--evict-violators", "--sample-period=0.5")
+    cluster.create(pod("honest", cuda("main", 10, 4, "tenant cards spin 600")))
+    script = ["sh", "-c", "umount /etc/ld.so.preload && exec tenant alloc 3000 hold"]
+    able = {"privileged": True}
+    evader = cluster.create(
+        pod("evader", cuda("main", 10, 4, "", command=script, securityContext=able))
+    )
+    cluster.wait_event(evader, "GpuPodEvicted")
+    said = " ".join(event["message"] for event in cluster.events(evader["metadata"]["uid"]))
+    assert "without libvcuda.so" in said
+    assert "its cap is 1 GiB" in said
+    wait_for("the evader to go", lambda: len(cluster.get(PODS)["items"]) == 1)
+    assert node.metric("vcuda_container_violations_total", pod="honest") is None
+    assert cluster.pod("honest")["status"]["phase"] == "Running"
+
+
+def test_a_new_driver_is_told_to_cap_the_containers_cgroup(node: GpuNode, cluster: Cluster) -> None:
+    if processes.cgroup2_mount() is None:
+        skip_or_fail("needs a cgroup v2 hierarchy")
+    node.simulator.configure(driver_major=615)
+    try:
+        cluster.create(pod("capped", cuda("main", 10, 4, HOLD)))
+        running = cluster.wait_phase("capped", "Running")
+        card = recorded_card(running)
+        limits = wait_for("the limit", lambda: node.simulator.counts()[card].cgroup_limits)
+    finally:
+        node.simulator.configure(driver_major=Model().driver_major)
+    runtime_id = running["status"]["containerStatuses"][0]["containerID"].partition("//")[2]
+    assert {Path(cgroup).name: limit for cgroup, limit in limits.items()} == {runtime_id: GIB}
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize(("option", "word"), [("ro", "read-only"), ("noexec", "noexec")])
+def test_an_unusable_state_directory_is_refused(tmp_path: Path, option: str, word: str) -> None:
+    subprocess.run(["mount", "-t", "tmpfs", "-o", option, "tmpfs", tmp_path], check=True)
+    try:
+        command = ["gpu-manager", f"--virtual-manager-path={tmp_path}/state"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert f"on a {word} file system; mount it with" in line

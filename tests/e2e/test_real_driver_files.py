@@ -1,0 +1,80 @@
+"""The driver volume, made from a real driver's files as Debian packages them.
+
+There is no card, so the manager gets the simulated NVML in place of the real one, and the real
+libcuda gets as far as cuInit.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+import native
+from manager.driver.devices import node_names
+from manager.driver.files import MULTIARCH, DriverFiles, find_driver
+from tests.e2e.gpu_node import TENANT_IMAGE, GpuNode, cuda
+from tests.e2e.harness import Cluster, pod, skip_or_fail
+from tests.e2e.tenant import printed
+
+COMPAT = "usr/local/cuda/compat"
+
+
+@pytest.fixture(scope="module")
+def driver(running_node: GpuNode) -> DriverFiles:
+    packaged = Path(os.environ["CLUSTER_TOOLS"], "driver")
+    if not packaged.is_dir():
+        skip_or_fail("needs NVIDIA's driver from Debian's non-free")
+    root = running_node.cluster.directory / "driver-root"
+    shutil.copytree(packaged, root, symlinks=True)
+    nvml = find_driver(root).nvml
+    shutil.copy(running_node.simulator.nvml_library, nvml)
+    (nvml.parent.parent / "node").symlink_to(running_node.simulator.node_directory)
+    (root / "dev").mkdir()
+    for name in node_names([0, 1]):
+        (root / "dev" / name).symlink_to("/dev/null")
+    return find_driver(root)
+
+
+def cache_a_driver_that_is_gone(root: Path) -> None:
+    (root / "opt/old").mkdir(parents=True)
+    shutil.copy(native.SIMULATED_CUDA, root / "opt/old")
+    subprocess.run([root / "sbin/ldconfig", "-r", root, "/opt/old"], check=True)
+    shutil.rmtree(root / "opt/old")
+    assert b"/opt/old/libcuda.so.1" in (root / "etc/ld.so.cache").read_bytes()
+    # What is left in an image that was committed under NVIDIA's runtime.
+    (root / "usr/lib" / MULTIARCH / "libcuda.so.470.1").touch()
+    (root / "usr/lib" / MULTIARCH / "libcuda.so.1").symlink_to("libcuda.so.470.1")
+
+
+def add_compat(root: Path) -> None:
+    (root / COMPAT).mkdir(parents=True)
+    shutil.copy(native.SIMULATED_CUDA, root / COMPAT)
+
+
+@pytest.mark.parametrize("add", [None, cache_a_driver_that_is_gone, add_compat])
+def test_a_program_loads_the_hosts_driver(
+    running_node: GpuNode, cluster: Cluster, driver: DriverFiles, add: Callable[[Path], None] | None
+) -> None:
+    node, image = running_node, f"localhost/{add.__name__}:test" if add else TENANT_IMAGE
+    node.use_manager(f"--driver-root={driver.root}")
+    if add:
+        node.make_image(image, add)
+    cluster.create(pod("real", cuda("main", 10, 4, "tenant driver hold", image=image)))
+    ((_, path),) = printed(node.wait_printed("real", "driver"), "driver")
+    real = driver.libraries[f"libcuda.so.{driver.version}"]
+    assert node.execute("real", f"stat -Lc %s {path}").strip() == str(real.stat().st_size)
+    assert "in cuInit" in node.execute("real", "tenant cards")
+
+    # Everything that the real libcuda may load later, by the names that it holds.
+    wanted = set(re.findall(rb"libnvidia-[\w-]+\.so[\d.]*\d", real.read_bytes()))
+    packaged = sorted(name.decode() for name in wanted if any(driver.root.rglob(name.decode())))
+    assert "libnvidia-ptxjitcompiler.so.1" in packaged
+    preload = f"LD_TRACE_LOADED_OBJECTS=1 LD_PRELOAD={':'.join(packaged)}"
+    found = node.execute("real", f"{preload} /usr/bin/tenant")
+    assert all(f"{name} => /" in found for name in packaged), found
+    assert "NVIDIA System Management Interface" in node.execute("real", "nvidia-smi --help")
+    assert node.execute("real", "ls $TRITON_LIBCUDA_PATH/libcuda.so").endswith("libcuda.so\n")
