@@ -81,7 +81,7 @@ def speed(bench: Bench, load: Load, *neighbours: Load) -> Figures:
     """The load's speed against its speed alone and unlimited, and what its neighbour gets."""
     own, *others = bench.obtained(load, *neighbours)
     figures = {"speed": own / bench.unlimited().obtained(load)[0]}
-    return figures | {"neighbour's share": share for share in others}
+    return figures | ({"neighbour's share": others[0]} if others else {})
 
 
 def latency(bench: Bench, neighbour: Load) -> Figures:

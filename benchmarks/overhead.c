@@ -20,7 +20,9 @@ static void check(CUresult result) {
     }
 }
 
-static void launch(void) { check(cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL)); }
+static void launch(void) {
+    check(cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL));
+}
 
 static void allocate_and_free(void) {
     CUdeviceptr address;

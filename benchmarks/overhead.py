@@ -50,7 +50,7 @@ def resident_kib(guest: Guest, uses_cuda: bool) -> float:
 def crowd_milliseconds(program: Path, guest: Guest) -> float:
     start, environment = time.perf_counter(), guest.environment()
     crowd = [subprocess.Popen([program, "context"], env=environment) for _ in range(CROWD)]
-    if any([process.wait() for process in crowd]):
+    if {process.wait() for process in crowd} != {0}:
         raise RuntimeError("a process got no context")
     return (time.perf_counter() - start) * 1000
 

@@ -5,7 +5,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
@@ -16,6 +16,8 @@ from setuptools.command.build_ext import build_ext
 NATIVE = Path(__file__).resolve().parent
 OLDEST_GLIBC = "2.17"
 STRUCT_HEADERS = [NATIVE / "include" / "formats.h", NATIVE / "include" / "simulated_node.h"]
+
+Link = Callable[..., None]  # as link_library
 
 
 def nvidia_header(package: str, name: str) -> Path:
@@ -52,20 +54,19 @@ def link_library(output: Path, sources: Sequence[Path], *flags: str, machine: st
     draft.replace(output)
 
 
-def build_interposer(directory: Path, machine: str = "") -> None:
+def build_interposer(directory: Path, link: Link = link_library) -> None:
     sources = sorted([*NATIVE.glob("interposer/*.c"), *NATIVE.glob("interposer/*/*.c")])
-    include = f"-I{NATIVE / 'interposer'}"
-    link_library(directory / "libvcuda.so", sources, include, "-Wl,-Bsymbolic", machine=machine)
+    link(directory / "libvcuda.so", sources, f"-I{NATIVE / 'interposer'}", "-Wl,-Bsymbolic")
 
 
-def build_simulator(directory: Path) -> None:
+def build_simulator(directory: Path, link: Link = link_library) -> None:
     def sources(prefix: str) -> list[Path]:
         folder = NATIVE / "simulator"
         return sorted([*folder.glob("node*.c"), *folder.glob(f"{prefix}*.c")])
 
     # As NVIDIA links them: libcuda ignores preloaded symbols, NVML does not.
-    link_library(directory / "simulator" / "libcuda.so.1", sources("cuda"), "-Wl,-Bsymbolic")
-    link_library(directory / "simulator" / "libnvidia-ml.so.1", sources("nvml"))
+    link(directory / "simulator" / "libcuda.so.1", sources("cuda"), "-Wl,-Bsymbolic")
+    link(directory / "simulator" / "libnvidia-ml.so.1", sources("nvml"))
 
 
 def build_libraries(directory: Path) -> None:

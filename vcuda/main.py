@@ -26,10 +26,14 @@ def _percent(text: str) -> int:
     return int(text)
 
 
+def _device(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", text):
+        raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a card's number, such as 0")
+    return int(text)
+
+
 def _devices(text: str) -> list[int]:
-    if not re.fullmatch(r"[0-9]{1,3}(,[0-9]{1,3})*", text):
-        raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a list of cards, such as 0,2")
-    return list(dict.fromkeys(map(int, text.split(","))))
+    return list(dict.fromkeys(map(_device, text.split(","))))
 
 
 def _add_simulate(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +66,14 @@ def _top(arguments: argparse.Namespace) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     run.sweep(directories[0])
     top.show(directories, once=arguments.once, as_json=arguments.json)
+
+
+def _selftest(arguments: argparse.Namespace) -> None:
+    from vcuda.selftest import command
+
+    if not 1 <= arguments.seconds <= 600:
+        raise UserError("--seconds is out of range: give 1 to 600")
+    command.run(arguments.device, arguments.seconds, arguments.simulate, arguments.json)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -101,6 +113,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help=f"default: that of `vcuda run`, and {NODE_STATE_DIRECTORY}",
     )
+
+    verb = verbs.add_parser("selftest", help="check that the limits hold on this card")
+    verb.set_defaults(verb=_selftest)
+    verb.add_argument("--device", type=_device, default=0, metavar="I", help="default 0")
+    verb.add_argument("--seconds", type=float, default=8, help="for each share (default 8)")
+    verb.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
+    _add_simulate(verb)
     return parser
 
 

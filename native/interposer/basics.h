@@ -19,8 +19,12 @@
 #define PEEK(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
 #define POKE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+static inline int64_t most(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
 static inline int64_t clamp(int64_t value, int64_t low, int64_t high) {
     return least(most(value, low), high);
 }
@@ -38,7 +42,9 @@ static inline struct timespec as_timespec(int64_t time) {
     return (struct timespec){time / SECOND, time % SECOND};
 }
 
-static inline void unlock_at_end(pthread_mutex_t *const *mutex) { pthread_mutex_unlock(*mutex); }
+static inline void unlock_at_end(pthread_mutex_t *const *mutex) {
+    pthread_mutex_unlock(*mutex);
+}
 /* Holds the mutex to the end of the block. */
 #define HOLD(mutex)                                                                                \
     __attribute__((cleanup(unlock_at_end))) pthread_mutex_t *const held_to_end = (mutex);          \

@@ -2,7 +2,14 @@
  * at that address: so the driver, not we, decides which variant a name and version mean. */
 #include "driver.h"
 #include <dlfcn.h>
-#include <string.h>
+#include <stdio.h>
+
+/* The product is built with clang. Optimising, gcc jumps too, which does for its sanitizers. */
+#if __has_attribute(musttail)
+#define JUMP __attribute__((musttail))
+#else
+#define JUMP
+#endif
 
 static const struct hook {
     const char *name;
@@ -20,10 +27,10 @@ static const struct hook {
 
 static const struct hook *hook_named(const char *name) {
     bool cuda = name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
-    if (cuda || !strncmp(name, "nvml", 4))
-        FOR_EACH_HOOK(hook)
-    if (!strcmp(hook->name, name))
-        return hook;
+    if (cuda || (name[0] == 'n' && name[1] == 'v' && name[2] == 'm'))
+        FOR_EACH_HOOK (hook)
+            if (same_text(hook->name, name))
+                return hook;
     return NULL;
 }
 
@@ -32,8 +39,13 @@ static void *look_up_hooked(void *handle, const struct hook *hook) {
     if (theirs && handle == RTLD_NEXT)
         return hook->ours;
     void *found = PEEK(real_dlsym)(handle, hook->name);
-    if (found == hook->ours && !theirs) /* without us there would be none, or somebody else's */
-        return PEEK(real_dlsym)(RTLD_NEXT, hook->name);
+    /* Without us there would be somebody else's, or none. Old glibc sets no dlerror for RTLD_NEXT,
+     * so a name that cannot exist does that. */
+    if (found == hook->ours && !theirs) {
+        char absent[96];
+        snprintf(absent, sizeof absent, "%s ", hook->name);
+        return PEEK(real_dlsym)(RTLD_NEXT, hook->name) ?: PEEK(real_dlsym)(handle, absent);
+    }
     return found && found == theirs ? hook->ours : found;
 }
 
@@ -43,11 +55,11 @@ EXPORT void *dlsym(void *restrict handle, const char *restrict name) {
     if (hook)
         return look_up_hooked(handle, hook);
     /* A jump, not a call: the real one answers RTLD_NEXT and RTLD_DEFAULT by its return address. */
-    __attribute__((musttail)) return PEEK(real_dlsym)(handle, name);
+    JUMP return PEEK(real_dlsym)(handle, name);
 }
 
 static void swap_for_hook(const char *name, int version, void **address) {
-    FOR_EACH_HOOK(hook) {
+    FOR_EACH_HOOK (hook) {
         if (*address == PEEK(*hook->theirs)) {
             *address = hook->ours;
             return;

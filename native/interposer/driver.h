@@ -26,9 +26,16 @@ bool library_find(enum library library, bool load);
 /* The dlsym that the program would have called without us. */
 extern void *(*real_dlsym)(void *handle, const char *name);
 void find_real_dlsym(void);
+/* Not strcmp, which whoever is calling dlsym may have replaced and not yet found. */
+static inline bool same_text(const char *a, const char *b) {
+    for (; *a && *a == *b; a++)
+        b++;
+    return *a == *b;
+}
 
 #define HAS(library, name) (PEEK(real.name) || (library_find(library, true) && PEEK(real.name)))
-#define DRIVER(name, ...) (HAS(CUDA, name) ? PEEK(real.name)(__VA_ARGS__) : CUDA_ERROR_NOT_SUPPORTED)
+#define DRIVER(name, ...)                                                                          \
+    (HAS(CUDA, name) ? PEEK(real.name)(__VA_ARGS__) : CUDA_ERROR_NOT_SUPPORTED)
 #define MANAGEMENT(name, ...)                                                                      \
     (HAS(NVML, name) ? PEEK(real.name)(__VA_ARGS__) : NVML_ERROR_FUNCTION_NOT_FOUND)
 

@@ -38,7 +38,9 @@ static struct {
     } cards[VCUDA_MAX_CARDS];
 } monitor = {.lock = PTHREAD_MUTEX_INITIALIZER, .bell = -1, .link = -1};
 
-static bool managed(void) { return tenant.quota.flags & VCUDA_QUOTA_MANAGED; }
+static bool managed(void) {
+    return tenant.quota.flags & VCUDA_QUOTA_MANAGED;
+}
 
 static void tell(struct vcuda_message message) {
     message.version = VCUDA_MESSAGE_VERSION;
@@ -53,7 +55,8 @@ static void connect_to_manager(void) {
     int directory = open(tenant.config, O_PATH | O_CLOEXEC);
     if (snprintf(address.sun_path, sizeof address.sun_path, "%s/vcuda.sock", tenant.config) >=
         (int)sizeof address.sun_path)
-        snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/vcuda.sock", directory);
+        snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/vcuda.sock",
+                 directory);
     int link = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (link >= 0 && connect(link, (struct sockaddr *)&address, sizeof address) == 0)
         monitor.link = link;
@@ -195,8 +198,11 @@ void monitor_refusal(int card, int64_t asked, int64_t used) {
     __atomic_add_fetch(&tenant.cards[card].refusals, 1, __ATOMIC_RELAXED);
     HOLD(&monitor.lock);
     bool first = !monitor.cards[card].refusal.kind;
-    monitor.cards[card].refusal = (struct vcuda_message){
-        .kind = VCUDA_REFUSAL, .card = card, .asked = asked, .used = used, .allowed = card_cap(card)};
+    monitor.cards[card].refusal = (struct vcuda_message){.kind = VCUDA_REFUSAL,
+                                                         .card = card,
+                                                         .asked = asked,
+                                                         .used = used,
+                                                         .allowed = card_cap(card)};
     if (first)
         monitor_wake();
 }

@@ -23,7 +23,9 @@ static int card_of(nvmlDevice_t device) {
     return card_with_uuid(uuid);
 }
 
-static bool is_capped(int card) { return card >= 0 && card_cap(card) != UNCAPPED; }
+static bool is_capped(int card) {
+    return card >= 0 && card_cap(card) != UNCAPPED;
+}
 
 #define COUNT(name)                                                                                \
     nvmlReturn_t name(unsigned *count) {                                                           \

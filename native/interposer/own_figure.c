@@ -51,4 +51,6 @@ uint64_t own_figure(int card) {
     return bytes > 1 ? bytes : 0;
 }
 
-void own_figure_after_fork(void) { standing = UNTRIED; }
+void own_figure_after_fork(void) {
+    standing = UNTRIED;
+}

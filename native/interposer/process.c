@@ -15,7 +15,9 @@ extern int __register_atfork(void (*before)(void), void (*parent)(void), void (*
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool ready;
 
-static void in_parent(void) { tenant_after_fork(false); }
+static void in_parent(void) {
+    tenant_after_fork(false);
+}
 
 /* The child has none of our threads and none of the parent's memory on the card. */
 static void in_child(void) {
@@ -63,14 +65,16 @@ static void list_visible(const char *wish, char *list) {
             char item[UUID_TEXT_SIZE], *end;
             size_t length = strcspn(wish, ",");
             snprintf(item, sizeof item, "%.*s", (int)length, wish);
-            wish += length + (wish[length] == ',');
+            wish = strchrnul(wish, ',');
+            wish += *wish == ',';
             card = strtol(item, &end, 10);
             if (end == item)
                 card = length > strlen("GPU-") ? card_with_uuid(item) : NO_CARD;
         }
         if (card < 0 || card >= (long)tenant.quota.card_count)
             return;
-        list += position ? sprintf(list, ",") : 0;
+        if (position)
+            *list++ = ',';
         card_uuid((int)card, list);
         list += UUID_TEXT_SIZE - 1;
     }

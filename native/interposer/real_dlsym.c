@@ -1,8 +1,13 @@
 /* Finds the next dlsym after ours by reading symbol tables. dlvsym would be shorter, but musl
- * lacks it, and a preloaded library with one unresolved symbol kills every musl program. */
+ * lacks it, and a preloaded library with one unresolved symbol kills every musl program.
+ *
+ * Sanitizers and other interposers call dlsym to find the very functions that they replace, so on
+ * glibc nothing here calls one that they do. */
 #include "driver.h"
+#include <dlfcn.h>
 #include <link.h>
-#include <string.h>
+
+#pragma weak dladdr1
 
 void *(*real_dlsym)(void *handle, const char *name);
 
@@ -14,6 +19,8 @@ static void *dlsym_in(ElfW(Addr) base, const ElfW(Dyn) * dynamic) {
     const uint32_t *hash = NULL;
     const ElfW(Sym) *symbols = NULL;
     const char *names = NULL;
+    if (!dynamic || dynamic == _DYNAMIC)
+        return NULL;
     for (; dynamic->d_tag != DT_NULL; dynamic++) {
         /* glibc has relocated these addresses; musl and the vDSO have not. */
         const void *table = (void *)(dynamic->d_un.d_ptr + (dynamic->d_un.d_ptr < base ? base : 0));
@@ -27,7 +34,8 @@ static void *dlsym_in(ElfW(Addr) base, const ElfW(Dyn) * dynamic) {
     const uint32_t *buckets = (const uint32_t *)((const ElfW(Addr) *)(hash + 4) + bloom_words);
     const uint32_t *chain = buckets + bucket_count;
     for (uint32_t index = buckets[DLSYM_GNU_HASH % bucket_count]; index; index++) {
-        if (symbols[index].st_shndx != SHN_UNDEF && !strcmp(names + symbols[index].st_name, "dlsym"))
+        if (symbols[index].st_shndx != SHN_UNDEF &&
+            same_text(names + symbols[index].st_name, "dlsym"))
             return (void *)(base + symbols[index].st_value);
         if (chain[index - first_hashed] & 1)
             break;
@@ -35,33 +43,37 @@ static void *dlsym_in(ElfW(Addr) base, const ElfW(Dyn) * dynamic) {
     return NULL;
 }
 
-struct search {
-    bool past_us;
-    void *found;
-};
+/* The first after ours. If we were not preloaded, the last before it. */
+static void *in_glibc(void) {
+    Dl_info unused;
+    struct link_map *ours = NULL;
+    void *found = NULL;
+    dladdr1(_DYNAMIC, &unused, (void **)&ours, RTLD_DL_LINKMAP);
+    for (const struct link_map *each = ours; each && !found; each = each->l_next)
+        found = dlsym_in(each->l_addr, each->l_ld);
+    for (const struct link_map *each = ours; each && !found; each = each->l_prev)
+        found = dlsym_in(each->l_addr, each->l_ld);
+    return found;
+}
 
-/* Stops at the first after ours. If we were not preloaded, settles for the last before it. */
-static int visit(struct dl_phdr_info *object, size_t size, void *argument) {
+/* Keeps the last, which is musl's own. */
+static int in_musl(struct dl_phdr_info *object, size_t size, void *result) {
     (void)size;
-    struct search *search = argument;
-    for (int i = 0; i < object->dlpi_phnum; i++) {
-        if (object->dlpi_phdr[i].p_type != PT_DYNAMIC)
-            continue;
-        const ElfW(Dyn) *dynamic = (void *)(object->dlpi_addr + object->dlpi_phdr[i].p_vaddr);
-        search->past_us |= dynamic == _DYNAMIC;
-        void *found = dynamic == _DYNAMIC ? NULL : dlsym_in(object->dlpi_addr, dynamic);
-        if (found) {
-            search->found = found;
-            return search->past_us;
-        }
-    }
+    void **found = (void **)result;
+    ElfW(Addr) base = object->dlpi_addr;
+    for (int i = 0; i < object->dlpi_phnum; i++)
+        if (object->dlpi_phdr[i].p_type == PT_DYNAMIC)
+            *found = dlsym_in(base, (void *)(base + object->dlpi_phdr[i].p_vaddr)) ?: *found;
     return 0;
 }
 
 void find_real_dlsym(void) {
     if (PEEK(real_dlsym))
         return;
-    struct search search = {0};
-    dl_iterate_phdr(visit, &search);
-    POKE(real_dlsym, (__typeof__(real_dlsym))search.found);
+    void *found = NULL;
+    if (dladdr1)
+        found = in_glibc();
+    else
+        dl_iterate_phdr(in_musl, (void *)&found);
+    POKE(real_dlsym, (__typeof__(real_dlsym))found);
 }

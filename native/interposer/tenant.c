@@ -139,7 +139,11 @@ bool tenant_join(void) {
                     "at most 1024 processes of a container can use CUDA at once");
     clear_slot(slot);
     POKE(tenant.ledger->pids[slot], getpid());
-    __atomic_fetch_max(&tenant.ledger->slots_used, slot + 1, __ATOMIC_SEQ_CST);
+    uint32_t *used = &tenant.ledger->slots_used, seen = PEEK(*used);
+    while (seen <= (uint32_t)slot &&
+           !__atomic_compare_exchange_n(used, &seen, slot + 1, true, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_SEQ_CST))
+        ;
     tenant.slot = slot;
     return joined = true;
 }
@@ -181,7 +185,9 @@ void tenant_reload_shares(void) {
     }
 }
 
-void tenant_before_fork(void) { pthread_mutex_lock(&lock); }
+void tenant_before_fork(void) {
+    pthread_mutex_lock(&lock);
+}
 
 void tenant_after_fork(bool in_child) {
     if (in_child && ledger_file >= 0) {

@@ -1,5 +1,5 @@
-/* The hooks that hooks.def makes from an action: its BEFORE_ part, the driver's call, and its AFTER_
- * part. Actions see the call's parameters by name, and AFTER_ may change `result`. */
+/* The hooks that hooks.def makes from an action: its BEFORE_ part, the driver's call, and its
+ * AFTER_ part. Actions see the call's parameters by name, and AFTER_ may change `result`. */
 #include "memory/memory.h"
 #include "slicing/slicer.h"
 
@@ -83,7 +83,7 @@ static void remeasure(void) {
 #define AFTER_MOVES(on_card, size) slicer_launched(admission, result)
 
 #define BEFORE_MOVES_BOX(depth)                                                                    \
-    BEFORE_MOVES(copy && is_on_card(copy->srcMemoryType, copy->srcDevice) &&                       \
+    BEFORE_MOVES(copy &&is_on_card(copy->srcMemoryType, copy->srcDevice) &&                        \
                      is_on_card(copy->dstMemoryType, copy->dstDevice),                             \
                  copy ? copy->WidthInBytes * copy->Height * (depth) : 0)
 #define AFTER_MOVES_BOX(depth) AFTER_MOVES(, )
@@ -129,6 +129,15 @@ static void remeasure(void) {
 #define BEFORE_FREES                                                                               \
     struct entry allocation = linear_begin_free(stream_is_capturing(STREAM) ? 0 : address)
 #define AFTER_FREES result = linear_end_free(allocation, result)
+
+#define BEFORE_LENDS(handle) vmm_lend(handle)
+#define AFTER_LENDS(handle)
+
+#define BEFORE_MAPS_ARRAYS                                                                         \
+    for (unsigned i = 0; list && i < count; i++)                                                   \
+        if (list[i].memOperationType == CU_MEM_OPERATION_TYPE_MAP)                                 \
+    vmm_lend(list[i].memHandle.memHandle)
+#define AFTER_MAPS_ARRAYS
 
 #define BEFORE_REMEASURES
 #define AFTER_REMEASURES                                                                           \

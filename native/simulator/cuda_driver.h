@@ -23,7 +23,8 @@ struct export {
 };
 #define API(name, ...)                                                                             \
     EXPORT CUresult name(__VA_ARGS__);                                                             \
-    __attribute__((used, retain, section("driver_exports"))) static struct export export_##name = {       \
+    __attribute__((used, retain,                                                                   \
+                   section("driver_exports"))) static struct export export_##name = {              \
         #name, (void *)name};                                                                      \
     CUresult name(__VA_ARGS__)
 
@@ -182,4 +183,5 @@ void pools_release_excess(void);
 
 /* cuda_vmm.c */
 void sweep_exports(void);
+void unmap_array(CUdeviceptr array);
 bool is_mapped(CUdeviceptr address);

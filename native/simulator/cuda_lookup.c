@@ -37,7 +37,8 @@ static const struct variant {
 static void *exported(const char *name, const char *suffix, const char *stream_suffix) {
     char full[128];
     snprintf(full, sizeof full, "%s%s%s", name, suffix, stream_suffix);
-    for (const struct export *export = __start_driver_exports; export < __stop_driver_exports; export++)
+    for (const struct export *export = __start_driver_exports; export < __stop_driver_exports;
+         export++)
         if (!strcmp(export->name, full))
             return export->address;
     return NULL;

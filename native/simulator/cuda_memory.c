@@ -119,6 +119,7 @@ CUresult free_allocation(CUdeviceptr address, CUstream stream) {
     } else if (allocation->kind == GRAPH_OWNED) {
         allocation->device->graph_outstanding -= round_up(allocation->size, PAGE);
     } else if (allocation->kind == ARRAY) {
+        unmap_array(address);
         device_return(allocation->device, *(uint64_t *)allocation->source);
         free(allocation->source);
     } else if (allocation->kind == LINEAR) {

@@ -154,6 +154,35 @@ API(cuMemUnmap, CUdeviceptr address, size_t size) {
     return CUDA_SUCCESS;
 }
 
+void unmap_array(CUdeviceptr array) {
+    for (struct mapping *mapping; (mapping = mapping_at(array));) {
+        let_go(mapping->memory);
+        LIST_REMOVE(mapping, in_process);
+        free(mapping);
+    }
+}
+
+/* Regions are not modelled: an unmap lets go of all that the array holds. */
+STREAM_API(cuMemMapArrayAsync, (CUarrayMapInfo * list, unsigned count, CUstream stream),
+           (list, count, stream)) {
+    ENTER_STREAM(stream);
+    REQUIRE(list);
+    for (const CUarrayMapInfo *item = list; item < list + count; item++) {
+        CUdeviceptr array = (CUdeviceptr)item->resource.array;
+        REQUIRE(find_allocation(array));
+        if (item->memOperationType == CU_MEM_OPERATION_TYPE_UNMAP) {
+            unmap_array(array);
+            continue;
+        }
+        REQUIRE(item->memHandle.memHandle);
+        struct mapping *mapping = zeroed(sizeof *mapping);
+        *mapping = (struct mapping){array, 1, memory_of(item->memHandle.memHandle), {0}};
+        mapping->memory->holds++;
+        LIST_INSERT_HEAD(&mappings, mapping, in_process);
+    }
+    return CUDA_SUCCESS;
+}
+
 API(cuMemSetAccess, CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) {
     ENTER();
     REQUIRE(size && access && count && mapping_at(address));

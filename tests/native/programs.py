@@ -1,8 +1,11 @@
-"""Building small C programs with the compiler that builds the library."""
+"""Building small C programs with the compiler that builds the library, and looking into them."""
 
 import platform
+import re
 import subprocess
 import sys
+
+from elftools.elf.elffile import ELFFile
 
 from native import build
 
@@ -10,9 +13,22 @@ from native import build
 def compile_c(output, source, *flags, libc=f"gnu.{build.OLDEST_GLIBC}"):
     """`source` is a path, or the text itself."""
     if isinstance(source, str):
-        output.with_suffix(".c").write_text(source)
-        source = output.with_suffix(".c")
+        output.with_name(f"{output.name}.c").write_text(source)
+        source = output.with_name(f"{output.name}.c")
     target = f"{platform.machine()}-linux-{libc}"
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-O2", "-s"]
     subprocess.run([*compiler, *build.c_flags(), source, *flags, "-o", output], check=True)
     return output
+
+
+def symbols(path):
+    """The names that a library exports, and those that it imports."""
+    with path.open("rb") as file:
+        table = [s for s in ELFFile(file).get_section_by_name(".dynsym").iter_symbols() if s.name]
+    imported = {symbol.name for symbol in table if symbol["st_shndx"] == "SHN_UNDEF"}
+    return {symbol.name for symbol in table} - imported, imported
+
+
+def plain_name(export):
+    """What cuGetProcAddress calls it."""
+    return re.sub(r"(_v\d)?(_pt[sd][sz])?$", "", export)

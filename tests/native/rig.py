@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,8 +23,9 @@ from vcuda.tenants import TENANT_VARIABLE, Tenant
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60
-# A build with sanitizers names its library, and the runtime to load before it, here.
-PRELOAD = os.environ.get("VCUDA_TEST_PRELOAD", str(native.INTERPOSER))
+# A directory that sanitize.py has built: the libraries to test, and the runtime that they need.
+SANITIZED = os.environ.get("VCUDA_SANITIZED")
+PRELOAD = f"{SANITIZED}/runtime.so {SANITIZED}/libvcuda.so" if SANITIZED else str(native.INTERPOSER)
 
 
 class Process:
@@ -96,7 +98,7 @@ class Guest:
     pids: list = dataclasses.field(default_factory=list)
 
     def environment(self, **more):
-        return {**os.environ, **self.node.simulator.environment(), **self.variables, **more}
+        return {**os.environ, **self.node.variables, **self.variables, **more}
 
     def start(self, **more):
         log = self.node.directory / f"stderr-{next(self.node.numbers)}"
@@ -125,6 +127,10 @@ class Node(contextlib.AbstractContextManager):
         self.simulator = Simulator.create(
             directory / "simulator", cards, Model(**model), multiprocessors=multiprocessors
         )
+        self.variables = self.simulator.environment()
+        if SANITIZED:
+            beside = shutil.copytree(f"{SANITIZED}/simulator", directory / "simulator/sanitized")
+            self.variables = {"LD_LIBRARY_PATH": str(beside), "LD_PRELOAD": PRELOAD.split()[0]}
         self.uuids = [card.uuid for card in self.simulator.counts()]
         self.processes, self.numbers = [], itertools.count()
 

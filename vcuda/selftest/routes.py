@@ -68,7 +68,7 @@ def array_3d(driver: Driver, size: int) -> Release:
 
 def mipmap(driver: Driver, size: int) -> Release:
     """Two levels, the second a quarter of the first."""
-    shape = _packed("QQQiII4x", _WIDTH, size // _ROW * 4 // 5, 0, _FLOAT, _CHANNELS, 0)
+    shape = _packed("QQQiII4x", _WIDTH, size // _ROW // 20 * 16, 0, _FLOAT, _CHANNELS, 0)
     handle = driver.get("cuMipmappedArrayCreate", shape, 2)
     return _freeing(driver, "cuMipmappedArrayDestroy", handle)
 

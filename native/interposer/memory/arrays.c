@@ -7,7 +7,9 @@
 
 static struct table arrays; /* by handle, under books_lock */
 
-void arrays_after_fork(void) { arrays = (struct table){0}; }
+void arrays_after_fork(void) {
+    arrays = (struct table){0};
+}
 
 /* `levels` is 0 for a plain array. Returns 0 before CUDA 11.6, or on a card without the feature. */
 static int64_t size_by_driver(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels, CUdevice device) {
@@ -27,7 +29,8 @@ static int64_t size_by_driver(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels, CU
     return as_bytes(needs.size);
 }
 
-/* The elements without padding, which NVML's figure adds later. Rare formats count as the widest. */
+/* The elements without padding, which NVML's figure adds later. Rare formats count as the widest.
+ */
 static int64_t size_of_elements(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     CUarray_format format = shape->Format;
     int64_t channel = 4, size = 0;
@@ -45,14 +48,17 @@ static int64_t size_of_elements(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned l
     return size;
 }
 
-static CUresult begin_creation(struct entry *array, CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels) {
+static CUresult begin_creation(struct entry *array, CUDA_ARRAY3D_DESCRIPTOR shape,
+                               unsigned levels) {
     struct context *context;
     TRY(context_of_stream(NULL, &context));
     int64_t size = 0;
     if (!(shape.Flags & WITHOUT_MEMORY))
         size = size_by_driver(shape, levels, context->device) ?: size_of_elements(&shape, levels);
-    *array = (struct entry){.bytes = size > PAGE / 2 ? round_up(size, PAGE) : size, .owner = context};
-    return cap_reserve(context->card, array->bytes) ? CUDA_SUCCESS : cap_refuse(context->card, size);
+    *array =
+        (struct entry){.bytes = size > PAGE / 2 ? round_up(size, PAGE) : size, .owner = context};
+    return cap_reserve(context->card, array->bytes) ? CUDA_SUCCESS
+                                                    : cap_refuse(context->card, size);
 }
 
 /* Ends a creation or a destruction: `exists` says whether there is an array now. */
@@ -111,4 +117,6 @@ static void refund(const struct entry *array) {
     books_settle(((struct context *)array->owner)->card, 0, -array->bytes);
 }
 
-void arrays_forget(struct context *context) { table_remove_owned(&arrays, context, refund); }
+void arrays_forget(struct context *context) {
+    table_remove_owned(&arrays, context, refund);
+}

@@ -57,9 +57,13 @@ void books_settle(int card, int64_t pending, int64_t kept) {
     record_change(card);
 }
 
-void books_begin_free(int card, int64_t bytes) { books_settle(card, -bytes, -bytes); }
+void books_begin_free(int card, int64_t bytes) {
+    books_settle(card, -bytes, -bytes);
+}
 
-void books_count_managed(int card, int64_t change) { books[card].managed += change; }
+void books_count_managed(int card, int64_t change) {
+    books[card].managed += change;
+}
 
 void books_forget_hidden(int card) {
     books[card].hidden = 0;
@@ -75,6 +79,18 @@ int64_t books_held(int card) {
 int64_t books_hidden(int card) {
     HOLD(&books_lock);
     return books[card].hidden;
+}
+
+void books_hide(int card, int64_t bytes) {
+    HOLD(&books_lock);
+    books[card].hidden += bytes;
+    books_settle(card, 0, -bytes);
+}
+
+void books_unhide(int card, int64_t bytes) {
+    HOLD(&books_lock);
+    books[card].hidden -= bytes;
+    record_change(card);
 }
 
 bool books_changed(int card) {

@@ -20,6 +20,9 @@ void books_forget_hidden(int card);
 /* These take the lock themselves. */
 int64_t books_held(int card);
 int64_t books_hidden(int card);
+/* Moves bytes from our records to what only NVML can refund; and refunds them after all. */
+void books_hide(int card, int64_t bytes);
+void books_unhide(int card, int64_t bytes);
 bool books_changed(int card);
 uint64_t books_begin_measurement(int card);
 /* Charges, or refunds, what NVML's figure shows that the driver holds beyond our records. */

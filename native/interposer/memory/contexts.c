@@ -146,15 +146,26 @@ static void forget(struct context *context) {
 struct creation {
     struct context context;
     int64_t hidden_before;
+    bool on_trial; /* the estimate did not fit, so it stays only if NVML shows that it does */
 };
 
+/* The estimate errs high. Until a context has been measured, a near miss gets what room there is.
+ */
+static int64_t room_for_trial(int card, int64_t estimated) {
+    int64_t room = card_cap(card) - tenant_used(card);
+    bool near = room >= least(estimated / 4 * 3, ESTIMATE_UNKNOWN_CARD);
+    return near && !PEEK(tenant.cards[card].context_bytes) && cap_reserve(card, room) ? room : 0;
+}
+
 static CUresult begin_creation(struct creation *creation, CUdevice device, int card) {
-    int64_t cost = estimate(device, card);
+    int64_t estimated = estimate(device, card);
     own_figure_before_context(card);
-    if (!cap_reserve(card, cost))
-        return cap_refuse(card, cost);
-    *creation = (struct creation){{.device = device, .card = card, .cost = cost, .users = 1},
-                                  books_hidden(card)};
+    bool fits = cap_reserve(card, estimated);
+    int64_t cost = fits ? estimated : room_for_trial(card, estimated);
+    if (!cost)
+        return cap_refuse(card, estimated);
+    *creation = (struct creation){
+        {.device = device, .card = card, .cost = cost, .users = 1}, books_hidden(card), !fits};
     return CUDA_SUCCESS;
 }
 
@@ -170,16 +181,17 @@ static CUresult end_creation(struct creation *creation, CUresult result, const C
     bool first = !FIND(each->handle && each->card == card);
     struct context *context = add(creation->context, cost);
     pthread_mutex_unlock(&books_lock);
-    if (!context || !monitor_measure(card))
+    if (!context)
         return CUDA_SUCCESS;
-    int64_t measured = cost + books_hidden(card) - creation->hidden_before;
-    if (first && measured > 0)
+    bool known = monitor_measure(card);
+    int64_t measured = known ? cost + books_hidden(card) - creation->hidden_before
+                             : estimate(context->device, card);
+    if (known && first && measured > 0)
         POKE(tenant.cards[card].context_bytes, measured);
     if (measured > cost)
         tenant_reap();
-    if (measured <= cost || tenant_used(card) <= card_cap(card))
+    if (known ? measured <= cost || tenant_used(card) <= card_cap(card) : !creation->on_trial)
         return CUDA_SUCCESS;
-    /* It cost more than the estimate, and does not fit after all. */
     if (context->primary)
         DRIVER(cuDevicePrimaryCtxRelease_v2, context->device);
     else
@@ -198,7 +210,7 @@ static CUresult end_creation(struct creation *creation, CUresult result, const C
 #define CREATE(name, parameters, ...)                                                              \
     CUresult name parameters {                                                                     \
         ENTER_CARD(device, DRIVER(name, __VA_ARGS__));                                             \
-        struct creation creation;                                                                  \
+        struct creation creation = {0};                                                            \
         TRY(begin_creation(&creation, device, card));                                              \
         slicer_end_batch(); /* the new context becomes current */                                  \
         return end_creation(&creation, DRIVER(name, __VA_ARGS__), handle);                         \
@@ -222,7 +234,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice device) {
         primary->users++;
         return CUDA_SUCCESS;
     }
-    struct creation creation;
+    struct creation creation = {0};
     TRY(begin_creation(&creation, device, card));
     creation.context.primary = true;
     return end_creation(&creation, DRIVER(cuDevicePrimaryCtxRetain, handle, device), handle);

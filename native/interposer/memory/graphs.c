@@ -60,7 +60,8 @@ static CUresult walk(struct survey *survey, CUgraph graph, int depth) {
     if (depth > DEEPEST_CHILD || DRIVER(cuGraphGetNodes, graph, NULL, &count) || !count)
         return CUDA_SUCCESS;
     CUgraphNode *nodes = (CUgraphNode *)calloc(count, sizeof *nodes);
-    CUresult result = nodes ? DRIVER(cuGraphGetNodes, graph, nodes, &count) : CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result =
+        nodes ? DRIVER(cuGraphGetNodes, graph, nodes, &count) : CUDA_ERROR_OUT_OF_MEMORY;
     for (size_t i = 0; i < count && !result; i++) {
         CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
         CUgraph child;
@@ -68,7 +69,8 @@ static CUresult walk(struct survey *survey, CUgraph graph, int depth) {
         survey->unfreed -= type == CU_GRAPH_NODE_TYPE_MEM_FREE;
         if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
             result = note_allocation(survey, nodes[i]);
-        if (type == CU_GRAPH_NODE_TYPE_GRAPH && !DRIVER(cuGraphChildGraphNodeGetGraph, nodes[i], &child))
+        if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
+            !DRIVER(cuGraphChildGraphNodeGetGraph, nodes[i], &child))
             result = walk(survey, child, depth + 1);
     }
     free((void *)nodes);
@@ -88,7 +90,8 @@ static CUresult survey_graph(CUgraph source, struct graph **graph) {
     if (*graph) {
         qsort(survey.ranges, survey.count, sizeof *survey.ranges, by_start);
         int64_t covered = 0;
-        for (const struct range *each = survey.ranges; each < survey.ranges + survey.count; each++) {
+        for (const struct range *each = survey.ranges; each < survey.ranges + survey.count;
+             each++) {
             int64_t start = most((int64_t)each->start, covered);
             covered = most((int64_t)each->end, covered);
             (*graph)->needs[each->card] += (covered - start) * PAGE;
@@ -109,8 +112,8 @@ static void remember(CUgraphExec handle, struct graph *graph) {
 static void refresh(int card, int64_t reserved) {
     struct reserve *reserve = &reserves[card];
     cuuint64_t charge = reserve->charged + reserved;
-    DRIVER(cuDeviceGetGraphMemAttribute, PEEK(reserve->device), CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT,
-           &charge);
+    DRIVER(cuDeviceGetGraphMemAttribute, PEEK(reserve->device),
+           CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &charge);
     int64_t growth = as_bytes(charge) - reserve->charged;
     cap_settle(card, reserved, growth);
     reserve_grew(growth);
@@ -194,15 +197,16 @@ static CUresult instantiated(CUresult result, const CUgraphExec *handle, struct 
         return instantiated(DRIVER(name, __VA_ARGS__), handle_pointer, graph);                     \
     }
 #define INSTANTIATE_WITH_LOG(name)                                                                 \
-    INSTANTIATE(name,                                                                              \
-                (CUgraphExec * handle, CUgraph source, CUgraphNode * failed, char *log, size_t size), \
-                handle, handle, source, failed, log, size)
+    INSTANTIATE(                                                                                   \
+        name,                                                                                      \
+        (CUgraphExec * handle, CUgraph source, CUgraphNode * failed, char *log, size_t size),      \
+        handle, handle, source, failed, log, size)
 
 INSTANTIATE_WITH_LOG(cuGraphInstantiate)
 INSTANTIATE_WITH_LOG(cuGraphInstantiate_v2)
 INSTANTIATE(cuGraphInstantiateWithFlags,
-            (CUgraphExec * handle, CUgraph source, unsigned long long flags), handle, handle, source,
-            flags)
+            (CUgraphExec * handle, CUgraph source, unsigned long long flags), handle, handle,
+            source, flags)
 INSTANTIATE(cuGraphExecUpdate,
             (CUgraphExec handle, CUgraph source, CUgraphNode *failed, CUgraphExecUpdateResult *why),
             &handle, handle, source, failed, why)

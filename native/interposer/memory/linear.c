@@ -14,11 +14,17 @@ enum { OWN_PAGES, MANAGED, POOLED, SHARED_PAGE };
  * `bytes`. Both are under books_lock. */
 static struct table allocations, shared_pages;
 
-void linear_after_fork(void) { allocations = shared_pages = (struct table){0}; }
+void linear_after_fork(void) {
+    allocations = shared_pages = (struct table){0};
+}
 
-static int size_class(int64_t size) { return 64 - __builtin_clzll(most(size, SMALLEST) - 1); }
+static int size_class(int64_t size) {
+    return 64 - __builtin_clzll(most(size, SMALLEST) - 1);
+}
 
-static uint64_t page_key(CUdeviceptr address) { return address / PAGE + 1; }
+static uint64_t page_key(CUdeviceptr address) {
+    return address / PAGE + 1;
+}
 
 struct request {
     struct context *context;
@@ -63,8 +69,8 @@ static bool track(struct request *request, CUdeviceptr address, int64_t size) {
         request->reserved = bytes;
     }
     if (small && !page) {
-        if (!table_put(&shared_pages, (struct entry){page_key(address), size_class(size), context, 0,
-                                                     SHARED_PAGE}))
+        if (!table_put(&shared_pages, (struct entry){page_key(address), size_class(size), context,
+                                                     0, SHARED_PAGE}))
             return false;
         page = table_find(&shared_pages, page_key(address));
     }
@@ -99,7 +105,8 @@ static CUresult end_allocation(struct request *request, CUresult result, CUdevic
 
 #define LINEAR_CALLS(suffix, pointer, size_type)                                                   \
     CUresult cuMemAlloc##suffix(pointer *address, size_type size) {                                \
-        ALLOCATE(false, as_bytes(size), DRIVER(cuMemAlloc##suffix, address, size), as_bytes(size)); \
+        ALLOCATE(false, as_bytes(size), DRIVER(cuMemAlloc##suffix, address, size),                 \
+                 as_bytes(size));                                                                  \
     }                                                                                              \
     CUresult cuMemAllocPitch##suffix(pointer *address, size_type *pitch, size_type width,          \
                                      size_type height, unsigned element) {                         \
@@ -138,7 +145,8 @@ static int64_t charge_of(const struct entry *allocation) {
 struct entry linear_begin_free(CUdeviceptr address) {
     HOLD(&books_lock);
     struct entry allocation = table_take(&allocations, address);
-    struct entry *page = allocation.key || !address ? NULL : table_find(&shared_pages, page_key(address));
+    struct entry *page =
+        allocation.key || !address ? NULL : table_find(&shared_pages, page_key(address));
     if (page) {
         bool unused = count_users(page, -1);
         allocation = *page;
@@ -146,7 +154,8 @@ struct entry linear_begin_free(CUdeviceptr address) {
             table_remove(&shared_pages, page);
     }
     if (allocation.key && allocation.kind != POOLED) {
-        books_count_managed(card_of(&allocation), allocation.kind == MANAGED ? -allocation.bytes : 0);
+        books_count_managed(card_of(&allocation),
+                            allocation.kind == MANAGED ? -allocation.bytes : 0);
         books_begin_free(card_of(&allocation), charge_of(&allocation));
     }
     return allocation;
@@ -183,7 +192,8 @@ CUresult linear_end_free(struct entry allocation, CUresult result) {
 
 static void refund(const struct entry *allocation) {
     books_count_managed(card_of(allocation), allocation->kind == MANAGED ? -allocation->bytes : 0);
-    books_settle(card_of(allocation), 0, allocation->kind == SHARED_PAGE ? -PAGE : -allocation->bytes);
+    books_settle(card_of(allocation), 0,
+                 allocation->kind == SHARED_PAGE ? -PAGE : -allocation->bytes);
 }
 
 void linear_forget(struct context *context) {

@@ -24,9 +24,9 @@ struct context {
     int card;
     int64_t cost;
     bool primary, adopted;
-    unsigned users;                    /* of a primary or an attached context */
+    unsigned users;                   /* of a primary or an attached context */
     int64_t small_room[SIZE_CLASSES]; /* free places in pages shared by small allocations */
-    struct timer *timer;               /* the slicer's */
+    struct timer *timer;              /* the slicer's */
     struct context *next;
 };
 
@@ -86,4 +86,6 @@ void graphs_after_fork(void);
 
 /* vmm.c */
 void vmm_sweep_exports(void);
+/* Something out of our sight may now keep this memory alive. */
+void vmm_lend(CUmemGenericAllocationHandle handle);
 void vmm_after_fork(void);

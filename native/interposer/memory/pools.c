@@ -22,7 +22,9 @@ void pools_after_fork(void) {
     pools = NULL;
 }
 
-int64_t reserve_growth(int64_t bytes) { return round_up(most(bytes, 0), step); }
+int64_t reserve_growth(int64_t bytes) {
+    return round_up(most(bytes, 0), step);
+}
 
 void reserve_grew(int64_t growth) {
     if (growth > 0)
@@ -137,7 +139,8 @@ static CUresult book_allocation(const struct pool_request *request, CUresult res
     if (result)
         return result;
     reserve_grew(pool->charged - before);
-    if (pool->charged - before > request->reserved && tenant_used(pool->card) > card_cap(pool->card)) {
+    if (pool->charged - before > request->reserved &&
+        tenant_used(pool->card) > card_cap(pool->card)) {
         /* The driver releases the growth once the stream gets here. Until then it stays charged. */
         DRIVER(cuMemFreeAsync, *address, stream);
         pools_trim(pool->card);

@@ -1,6 +1,7 @@
 /* Virtual memory management. Memory is charged to its creator, on the card that it names, until its
  * references, its mappings and its exported descriptors are all gone. */
 #include "memory.h"
+#include "monitor.h"
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -9,6 +10,7 @@ struct memory {
     int card;
     int64_t bytes;
     unsigned holds;
+    bool lent;
 };
 
 /* The program closes an exported descriptor without telling the driver's API, so we look. */
@@ -41,8 +43,22 @@ static void let_go(struct memory *memory) {
         return;
     if (find(memory->handle) == memory)
         table_take(&memories, memory->handle + 1);
-    cap_settle(memory->card, 0, -memory->bytes);
+    /* An importer or a sparse array may still hold it, so NVML has the last word if it has one. */
+    if (memory->lent) {
+        books_hide(memory->card, memory->bytes);
+        if (!monitor_measure(memory->card))
+            books_unhide(memory->card, memory->bytes);
+    } else {
+        cap_settle(memory->card, 0, -memory->bytes);
+    }
     free(memory);
+}
+
+void vmm_lend(CUmemGenericAllocationHandle handle) {
+    HOLD(&lock);
+    struct memory *memory = find(handle);
+    if (memory)
+        memory->lent = true;
 }
 
 void vmm_sweep_exports(void) {
@@ -74,7 +90,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     cap_settle(card, bytes, result ? 0 : bytes);
     struct memory *memory = result ? NULL : malloc(sizeof *memory);
     if (memory) {
-        *memory = (struct memory){*handle, card, bytes, 1};
+        *memory = (struct memory){*handle, card, bytes, 1, false};
         HOLD(&lock);
         if (!table_put(&memories, (struct entry){.key = *handle + 1, .owner = memory}))
             free(memory);
@@ -128,7 +144,10 @@ CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHan
     TRY(DRIVER(cuMemExportToShareableHandle, shareable, handle, type, flags));
     struct memory *memory = find(handle);
     struct stat file;
-    if (!memory || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR || fstat(*(int *)shareable, &file))
+    if (memory)
+        memory->lent = true;
+    if (!memory || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
+        fstat(*(int *)shareable, &file))
         return CUDA_SUCCESS;
     memory->holds++;
     struct export *export = malloc(sizeof *export);

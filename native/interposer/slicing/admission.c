@@ -132,8 +132,8 @@ struct permit admission_wait(struct lane *lane, const struct launch *launch) {
     else if (!turn_is_held(lane))
         turn_leave(lane, end);
     /* Threads wait side by side, and that time counts once. */
-    __atomic_add_fetch(&tenant.cards[lane->card].throttled_ns, end - most(now, lane->throttled_until),
-                       __ATOMIC_RELAXED);
+    __atomic_add_fetch(&tenant.cards[lane->card].throttled_ns,
+                       end - most(now, lane->throttled_until), __ATOMIC_RELAXED);
     lane->throttled_until = end;
     return permit;
 }

@@ -6,23 +6,32 @@
 /* No launch waits longer for credit, whatever came before it. */
 #define LONGEST_DEBT (60 * SECOND)
 
-static int limit_of(int card) { return (int)least(PEEK(tenant.quota.cards[card].core_limit), 100); }
+static int limit_of(int card) {
+    return (int)least(PEEK(tenant.quota.cards[card].core_limit), 100);
+}
 
-int share_of(int card) { return (int)least(PEEK(tenant.quota.cards[card].core), limit_of(card)); }
+int share_of(int card) {
+    return (int)least(PEEK(tenant.quota.cards[card].core), limit_of(card));
+}
 
-bool may_burst(int card) { return limit_of(card) > share_of(card); }
+bool may_burst(int card) {
+    return limit_of(card) > share_of(card);
+}
 
 bool is_sliced(int card) {
     return share_of(card) < 100 && PEEK(tenant.quota.policy) != VCUDA_POLICY_OFF;
 }
 
-int64_t share_paid_at(int card) { return PEEK(tenant.cards[card].share_paid_at); }
+int64_t share_paid_at(int card) {
+    return PEEK(tenant.cards[card].share_paid_at);
+}
 
 int64_t limit_paid_at(int card) {
     return limit_of(card) == 100 ? 0 : PEEK(tenant.cards[card].limit_paid_at);
 }
 
-/* A new tenant starts with no credit. Any other value, even a scribbled one, is brought in range. */
+/* A new tenant starts with no credit. Any other value, even a scribbled one, is brought in range.
+ */
 static void move(int64_t *paid_at, int64_t change, int64_t credit, int64_t now) {
     int64_t seen = PEEK(*paid_at), next;
     do {

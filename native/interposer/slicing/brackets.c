@@ -1,4 +1,5 @@
-/* A bracket's life: opened, closed and debited its prediction, then settled at its measured time. */
+/* A bracket's life: opened, closed and debited its prediction, then settled at its measured time.
+ */
 #include "lane.h"
 #include "memory/memory.h"
 #include <string.h>
@@ -55,9 +56,11 @@ static struct bracket *begin(struct lane *lane, const struct launch *launch, str
     return *link = bracket;
 }
 
-struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit, bool may_batch) {
-    bool batch = may_batch && launch->known && launch->weight <= LONGEST_BATCHED && !permit.forced &&
-                 !captures && !lane->singles_owed && ++lane->opened % ONE_SINGLE_IN;
+struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit,
+                             bool may_batch) {
+    bool batch = may_batch && launch->known && launch->weight <= LONGEST_BATCHED &&
+                 !permit.forced && !captures && !lane->singles_owed &&
+                 ++lane->opened % ONE_SINGLE_IN;
     lane->singles_owed -= lane->singles_owed > 0;
     if (!batch && timer_wants_calibration(launch->context)) {
         struct launch nothing = {launch->context, launch->stream, launch->queue, 0, true, 0, 0};
@@ -86,7 +89,8 @@ void bracket_close(struct bracket *bracket, bool by_owner, int64_t now) {
     }
     bracket->state = CLOSED;
     bracket->closed_at = now;
-    bracket->lane->launched_at = most(bracket->lane->launched_at, by_owner ? now : bracket->quiet_since);
+    bracket->lane->launched_at =
+        most(bracket->lane->launched_at, by_owner ? now : bracket->quiet_since);
     debit(bracket, most(PEEK(bracket->tally.predicted), bracket->debited), now);
 }
 
@@ -149,8 +153,10 @@ static bool has_finished(struct bracket *bracket, int64_t now) {
 /* A persistent kernel never ends, and another may be waiting for a launch that we hold back. */
 static void give_up_if_stale(struct bracket *bracket, int64_t now) {
     struct lane *lane = bracket->lane;
-    int64_t patience = 2 * PEEK(bracket->tally.predicted) + (FIRST_PATIENCE << least(lane->stale_count, 4));
-    if (bracket->stale || !bracket->began_at || now - bracket->began_at < least(patience, LAST_PATIENCE))
+    int64_t patience =
+        2 * PEEK(bracket->tally.predicted) + (FIRST_PATIENCE << least(lane->stale_count, 4));
+    if (bracket->stale || !bracket->began_at ||
+        now - bracket->began_at < least(patience, LAST_PATIENCE))
         return;
     bracket->stale = true;
     lane->stale_count++;

@@ -20,8 +20,8 @@ static bool has_credit(struct lane *lane, struct permit *permit, int64_t now) {
     if (lane->brief.was_sparse)
         needed = -BRIEF_WORK;
     permit->burst = now - share_paid_at(lane->card) < needed;
-    return !permit->burst || (may_burst(lane->card) && !lane->turn.owner_present &&
-                              limit_paid_at(lane->card) <= now);
+    return !permit->burst ||
+           (may_burst(lane->card) && !lane->turn.owner_present && limit_paid_at(lane->card) <= now);
 }
 
 bool brief_permits(struct lane *lane, const struct launch *launch, struct permit *permit,

@@ -20,8 +20,12 @@ static inline uint64_t cost_key(uint64_t what, uint64_t shape) {
     return (key ^ key >> 32) * 0xd6e8feb86659fd93;
 }
 
-static inline size_t cost_place(uint64_t key) { return key >> (64 - COST_PLACE_BITS); }
-static inline uint32_t cost_tag(uint64_t key) { return (uint32_t)(key >> 16) | 1; }
+static inline size_t cost_place(uint64_t key) {
+    return key >> (64 - COST_PLACE_BITS);
+}
+static inline uint32_t cost_tag(uint64_t key) {
+    return (uint32_t)(key >> 16) | 1;
+}
 
 /* NULL if the kernel has not been timed. */
 static inline struct cost *cost_find(uint64_t key) {

@@ -34,7 +34,7 @@ struct lane *lane_of(int card) {
 
 void lanes_after_fork(void) {
     pthread_mutex_init(&making, NULL);
-    FOR_EACH_LANE(lane) {
+    FOR_EACH_LANE (lane) {
         if (lane->turn.page.file >= 0)
             close(lane->turn.page.file);
         lanes[lane->card] = NULL;
@@ -42,7 +42,9 @@ void lanes_after_fork(void) {
     lanes_in_use = overdue_lanes = 0;
 }
 
-bool lanes_overdue(void) { return overdue_lanes; }
+bool lanes_overdue(void) {
+    return overdue_lanes;
+}
 
 void lane_update(struct lane *lane, int64_t now) {
     brackets_collect(lane, now);

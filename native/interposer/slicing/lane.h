@@ -125,7 +125,8 @@ extern atomic_int captures;
 struct permit admission_wait(struct lane *lane, const struct launch *launch);
 
 /* brackets.c */
-struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit, bool may_batch);
+struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit,
+                             bool may_batch);
 void bracket_close(struct bracket *bracket, bool by_owner, int64_t now);
 void brackets_close_batches(struct lane *lane, int64_t now);
 void brackets_collect(struct lane *lane, int64_t now);
@@ -154,7 +155,9 @@ void turn_leave(struct lane *lane, int64_t now);
 /* The part of `time`, measured in a turn, that was not a neighbour's brief work. */
 int64_t turn_own_time(struct lane *lane, int64_t time);
 
-static inline bool turn_is_held(const struct lane *lane) { return lane->turn.state >= HOLDING; }
+static inline bool turn_is_held(const struct lane *lane) {
+    return lane->turn.state >= HOLDING;
+}
 
 /* brief.c */
 bool brief_permits(struct lane *lane, const struct launch *launch, struct permit *permit,

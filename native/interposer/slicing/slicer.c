@@ -53,14 +53,16 @@ struct admission slicer_admit_slowly(CUstream stream, uint64_t key, bool may_bat
     if (lane != last_lane)
         slicer_end_batch();
     if (!lane)
-        return (struct admission){.refusal = is_sliced(context->card) ? CUDA_ERROR_OUT_OF_MEMORY : 0};
+        return (struct admission){.refusal =
+                                      is_sliced(context->card) ? CUDA_ERROR_OUT_OF_MEMORY : 0};
     last_lane = lane;
     HOLD(&lane->lock);
     close_own_batch(clock_now());
     struct launch launch = describe(context, stream, key);
     struct permit permit = admission_wait(lane, &launch);
     launch = describe(context, stream, key); /* it may have been timed meanwhile */
-    struct bracket *bracket = context->handle ? bracket_open(lane, &launch, permit, may_batch) : NULL;
+    struct bracket *bracket =
+        context->handle ? bracket_open(lane, &launch, permit, may_batch) : NULL;
     if (!bracket)
         return (struct admission){0};
     uint32_t serial = PEEK(bracket->tally.serial);
@@ -94,7 +96,7 @@ void slicer_synchronized(void) {
 }
 
 void slicer_leave_stream(CUstream stream) {
-    FOR_EACH_LANE(lane) {
+    FOR_EACH_LANE (lane) {
         HOLD(&lane->lock);
         for (struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
             if (bracket->state == BATCH_OPEN && bracket->first.stream == stream)
@@ -118,7 +120,8 @@ void slicer_leave_context(struct context *context) {
     HOLD(&lane->lock);
     int64_t now = clock_now(), deadline = now + LONGEST_LEAVING;
     brackets_close_batches(lane, now);
-    for (lane_update(lane, now); has_work(lane, context) && now < deadline; lane_update(lane, now)) {
+    for (lane_update(lane, now); has_work(lane, context) && now < deadline;
+         lane_update(lane, now)) {
         int64_t nap = lane_nap(lane, now);
         pthread_mutex_unlock(&lane->lock);
         sleep_for(nap);
@@ -133,13 +136,15 @@ void slicer_leave_context(struct context *context) {
 void slicer_capture_begins(void) {
     captures++;
     slicer_end_batch();
-    FOR_EACH_LANE(lane) {
+    FOR_EACH_LANE (lane) {
         HOLD(&lane->lock);
         brackets_close_batches(lane, clock_now());
     }
 }
 
-void slicer_capture_ended(void) { captures--; }
+void slicer_capture_ended(void) {
+    captures--;
+}
 
 void slicer_follow_quota(void) {
     bool sliced = false;
@@ -150,7 +155,7 @@ void slicer_follow_quota(void) {
 
 /* The poller must be out of the driver before the driver's own exit handlers run. */
 void slicer_stop(void) {
-    FOR_EACH_LANE(lane) {
+    FOR_EACH_LANE (lane) {
         if (!lock_within(&lane->lock, SECOND))
             continue;
         lane->stopped = true;

@@ -45,7 +45,10 @@ void timer_recycle(struct context *context, CUevent event) {
 
 bool timer_wants_calibration(struct context *context) {
     struct timer *timer = context->timer;
-    return timer && timer->calibrations < CALIBRATIONS && ++timer->calibrations;
+    if (!timer || timer->calibrations == CALIBRATIONS)
+        return false;
+    timer->calibrations++;
+    return true;
 }
 
 void timer_destroy(struct context *context) {

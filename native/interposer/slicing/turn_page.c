@@ -35,7 +35,8 @@ static uint64_t checksum(const struct vcuda_turn_slot *slot) {
 }
 
 void turn_page_read(struct turn_page *page) {
-    long size = page->slot < 0 ? 0 : syscall(SYS_pread64, page->file, page->slots, sizeof page->slots, 0);
+    long size =
+        page->slot < 0 ? 0 : syscall(SYS_pread64, page->file, page->slots, sizeof page->slots, 0);
     page->count = (int)(most(size, 0) / sizeof *page->slots);
     for (struct vcuda_turn_slot *slot = page->slots; slot < page->slots + page->count; slot++)
         if (slot->version != VCUDA_TURN_VERSION || slot->checksum != checksum(slot))

@@ -15,7 +15,9 @@
 #define MOST_TO_DEDUCT (10 * MILLISECOND)
 #define BURST_LEAD (250 * MILLISECOND)
 
-static bool is_burst(const struct vcuda_turn_slot *claim) { return claim->state & VCUDA_TURN_BURST; }
+static bool is_burst(const struct vcuda_turn_slot *claim) {
+    return claim->state & VCUDA_TURN_BURST;
+}
 
 static bool is_eligible(const struct vcuda_turn_slot *claim, int64_t now) {
     return is_burst(claim) || claim->rank <= now;
@@ -94,7 +96,8 @@ static int64_t burst_rank(const struct lane *lane, int64_t now) {
     for (int slot = 0; slot < page->count; slot++)
         if (turn_page_is_live(page, slot, now) && is_burst(&page->slots[slot]))
             lowest = least(lowest, clamp(page->slots[slot].rank, 0, NEVER / 2));
-    if (lowest != NEVER && PEEK(*own) != clamp(PEEK(*own), lowest - BURST_LEAD, lowest + BURST_LEAD))
+    if (lowest != NEVER &&
+        PEEK(*own) != clamp(PEEK(*own), lowest - BURST_LEAD, lowest + BURST_LEAD))
         POKE(*own, lowest);
     return PEEK(*own);
 }
@@ -131,7 +134,8 @@ static void begin_turn(struct lane *lane, struct vcuda_turn_slot claim, int64_t 
 static void charge_idle_time(struct lane *lane, int64_t now) {
     struct turn *turn = &lane->turn;
     int64_t length = least(now, turn->claim.expires_at) - turn->began_at;
-    int64_t running = lane->flight.count ? most(now - (lane->flight.last_end - lane->flight.weight), 0) : 0;
+    int64_t running =
+        lane->flight.count ? most(now - (lane->flight.last_end - lane->flight.weight), 0) : 0;
     int64_t idle = length - length * FREE_IDLE_PERCENT / 100 - turn->work - running;
     if (idle > 0 && turn->contended > 0) {
         double part = (double)least(turn->contended, length) / (double)length;

@@ -1,0 +1,139 @@
+"""What the driver takes by itself, and the report socket through which a container learns of it."""
+
+import os
+import socket
+import threading
+import time
+
+import pytest
+
+from tests.native.checks import CONTEXT, code_of, eventually, fits, room_is
+from vcuda.cuda import OUT_OF_MEMORY
+from vcuda.messages import Kind, Message, decode_message, encode_message
+from vcuda.sizes import GIB, MIB
+
+BIG_MODULE = f".global .b8 table[{298 * MIB}];".encode()
+DEEP_STACK = b".local .b8 stack[4096];"
+ESTIMATE = 352 * MIB  # for 80 multiprocessors
+
+
+class Manager:
+    """The manager's side of the socket, for one process."""
+
+    def __init__(self, node, guest, answers=True):
+        self.node, self.answers, self.heard, self.link = node, answers, [], None
+        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        guest.tenant.socket.unlink(missing_ok=True)
+        directory = os.open(guest.tenant.config, os.O_PATH)
+        self.listener.bind(f"/proc/self/fd/{directory}/{guest.tenant.socket.name}")
+        os.close(directory)
+        self.listener.listen()
+        threading.Thread(target=self.serve, daemon=True).start()
+
+    def serve(self):
+        self.link, _ = self.listener.accept()
+        while packet := self.link.recv(100):
+            self.heard.append(decode_message(packet))
+            if self.answers and self.heard[-1].kind == Kind.USAGE:
+                self.measure()
+
+    def of_kind(self, kind):
+        return [message for message in self.heard if message.kind == kind]
+
+    def measure(self):
+        sequence = self.of_kind(Kind.USAGE)[-1].sequence
+        self.link.send(encode_message(Message(Kind.MEASURED, 0, sequence, used=self.node.memory())))
+
+    def die(self):
+        self.listener.close()
+        self.link.shutdown(socket.SHUT_RDWR)
+
+
+def launch_with_deep_stack(process):
+    function = process.get("cuModuleGetFunction", process.get("cuModuleLoadData", DEEP_STACK), b"f")
+    process.call("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("managed", [False, True], ids=["own NVML", "manager"])
+def test_a_context_and_a_module_count_against_the_cap(node, managed):
+    guest = node.tenant(managed=managed)
+    if managed:
+        Manager(node, guest)
+    process = guest.open()
+    module = process.get("cuModuleLoadData", BIG_MODULE)
+    assert process.free_and_total() == (424 * MIB, GIB)
+    assert room_is(process, 424 * MIB)
+    process.call("cuModuleUnload", module)
+    assert eventually(lambda: guest.books() == CONTEXT)
+
+
+def test_stacks_that_grow_inside_a_launch_are_charged_and_then_block_allocations(node):
+    guest = node.tenant(memory=600 * MIB)
+    process = guest.open()
+    launch_with_deep_stack(process)
+    assert node.memory() > 600 * MIB
+    assert eventually(lambda: guest.books() == node.memory())
+    assert not fits(process, 1)
+    assert process.free_and_total() == (0, 600 * MIB)
+
+
+def test_the_manager_can_report_growth_unasked(node):
+    guest = node.tenant(managed=True)
+    manager = Manager(node, guest)
+    launch_with_deep_stack(guest.open())
+    assert eventually(lambda: manager.measure() or guest.books() == node.memory())
+
+
+@pytest.mark.parametrize("model", [{"local_pids": True}, {"nvml_error": 999}])
+def test_with_no_proven_figure_a_context_is_charged_the_estimate(make_node, model):
+    node = make_node(**model)
+    guest = node.tenant()
+    # In another PID namespace than the node's, as in a container.
+    node.simulator._node.pid_namespace += 1
+    assert room_is(guest.open(), GIB - ESTIMATE)
+
+
+def test_a_context_dearer_than_the_estimate_is_refused_if_it_does_not_fit(make_node):
+    node = make_node(context_bytes=620 * MIB)
+    guest = node.tenant(memory=512 * MIB)
+    process = guest.start()
+    for _ in range(2):
+        with pytest.raises(Exception, match=f"Retain returned CUDA error {OUT_OF_MEMORY}"):
+            process.open()
+        assert guest.books() == node.memory() == 0
+
+
+def test_the_manager_hears_hello_usage_and_what_was_refused(node):
+    guest = node.tenant(managed=True)
+    manager = Manager(node, guest)
+    process = guest.open()
+    process.get("cuMemAlloc_v2", 100 * MIB)
+    assert code_of(process, "cuMemAlloc_v2", GIB) == OUT_OF_MEMORY
+    refusal = Message(Kind.REFUSAL, asked=GIB, used=CONTEXT + 100 * MIB, allowed=GIB)
+    assert eventually(lambda: manager.of_kind(Kind.REFUSAL)) == [refusal]
+    assert eventually(lambda: manager.of_kind(Kind.USAGE)[-1].used == CONTEXT + 100 * MIB)
+    assert manager.heard[0].kind == Kind.HELLO
+
+
+def test_a_storm_of_refusals_is_counted_whole_and_reported_sparingly(node):
+    guest = node.tenant(managed=True)
+    manager, process, start = Manager(node, guest), guest.open(), time.monotonic()
+    process.run(lambda p: [p.driver.function("cuMemAlloc_v2")(bytes(8), GIB) for _ in range(2000)])
+    assert guest.tenant.usage()[0].refusals == 2000
+    assert len(eventually(lambda: manager.of_kind(Kind.REFUSAL))) <= 2 + 10 * (
+        time.monotonic() - start
+    )
+
+
+def test_a_silent_dead_or_babbling_manager_changes_no_limit(node):
+    guest = node.tenant(managed=True)
+    silent = Manager(node, guest, answers=False)
+    process = guest.open()
+    assert room_is(process, GIB - ESTIMATE)
+    for garbage in (b"x", os.urandom(40), bytes(4000), encode_message(Message(Kind.MEASURED, 99))):
+        silent.link.send(garbage)
+    silent.die()
+    assert room_is(process, GIB - ESTIMATE)
+    successor = Manager(node, guest)
+    assert eventually(lambda: guest.books() == CONTEXT)
+    assert successor.heard[0].kind == Kind.HELLO

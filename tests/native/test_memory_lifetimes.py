@@ -1,0 +1,205 @@
+"""Memory is charged for as long as the card holds it: pools, VMM, graphs, sharing and contexts."""
+
+import ctypes
+import os
+import struct
+
+import pytest
+
+from tests.native.checks import CONTEXT, code_of, fits, room_is
+from vcuda.cuda import OUT_OF_MEMORY
+from vcuda.selftest import routes
+from vcuda.sizes import GIB, MIB
+
+ROOM = 768 * MIB
+HALF = 512 * MIB
+AS_DESCRIPTOR, ON_HOST, DEFERRED_MAPPING = 1, 2, 0x80
+
+
+@pytest.fixture
+def guest(node):
+    return node.tenant(memory=CONTEXT + ROOM)
+
+
+@pytest.fixture
+def process(guest):
+    return guest.open()
+
+
+def create(process, size, device=0, handle_types=0):
+    properties = routes.allocation_properties(device, handle_types).raw
+    return process.get("cuMemCreate", size, properties, 0)
+
+
+def test_freed_pool_memory_stays_charged_until_it_is_needed(node, guest, process):
+    process.run(lambda program: routes.hoarding_pool(program.driver, HALF)())
+    process.call("cuCtxSynchronize")
+    assert guest.books() == node.memory() == CONTEXT + HALF
+    assert room_is(process, ROOM)
+
+
+def test_a_pool_at_the_cap_reuses_its_own_freed_memory(process):
+    for _ in range(3):
+        process.call("cuMemFreeAsync", process.get("cuMemAllocAsync", ROOM, 0), 0)
+    assert code_of(process, "cuMemAllocAsync", ROOM + 1, 0) == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("free", [("cuMemFree_v2",), ("cuMemFreeAsync", 0)])
+def test_a_destroyed_pool_is_charged_until_its_last_allocation_goes(node, guest, process, free):
+    pool = process.get("cuMemPoolCreate", routes.pool_properties(0))
+    address = process.get("cuMemAllocFromPoolAsync", HALF, pool, 0)
+    process.call("cuMemPoolDestroy", pool)
+    assert room_is(process, ROOM - HALF)
+    process.call(free[0], address, *free[1:])
+    assert guest.books() == node.memory() == CONTEXT
+
+
+def test_a_pool_made_current_is_capped_too(process):
+    process.call("cuDeviceSetMemPool", 0, process.get("cuMemPoolCreate", routes.pool_properties(0)))
+    process.get("cuMemAllocAsync", HALF, 0)
+    assert code_of(process, "cuMemAllocAsync", HALF, 0) == OUT_OF_MEMORY
+
+
+def test_host_memory_and_addresses_cost_nothing(guest, process):
+    pool = process.get("cuMemPoolCreate", struct.pack("iiii72x", 1, 0, ON_HOST, 0))
+    process.get("cuMemAllocFromPoolAsync", 4 * GIB, pool, 0)
+    process.get("cuMemCreate", 4 * GIB, struct.pack("iiii16x", 1, 0, ON_HOST, 0), 0)
+    process.get("cuMemAddressReserve", 64 * GIB, 0, 0, 0)
+    assert guest.books() == CONTEXT
+
+
+def test_vmm_memory_goes_with_the_last_handle_and_mapping(process):
+    handle, address = create(process, HALF), process.get("cuMemAddressReserve", GIB, 0, 0, 0)
+    for offset in (0, HALF):
+        process.call("cuMemMap", address + offset, HALF, 0, handle, 0)
+    again = process.get("cuMemRetainAllocationHandle", address)
+    for step in [("cuMemRelease", handle), ("cuMemUnmap", address, GIB), ("cuMemRelease", again)]:
+        assert room_is(process, ROOM - HALF)
+        process.call(*step)
+    assert room_is(process, ROOM)
+
+
+def test_exported_memory_is_charged_until_its_descriptor_and_importers_are_gone(process):
+    handle = create(process, HALF, handle_types=AS_DESCRIPTOR)
+    descriptor = process.get("cuMemExportToShareableHandle", handle, AS_DESCRIPTOR, 0)
+    process.call("cuMemRelease", handle)
+    imported = process.get("cuMemImportFromShareableHandle", descriptor, AS_DESCRIPTOR)
+    assert room_is(process, ROOM - HALF)
+    process.run(lambda _: os.close(descriptor))
+    assert room_is(process, ROOM - HALF)
+    process.call("cuMemRelease", imported)
+    process.free_and_total()
+    assert room_is(process, ROOM)
+
+
+def test_a_deferred_array_costs_only_what_is_mapped_into_it(process):
+    shape = struct.pack("QQQiII4x", 32768, 32768, 0, 0x20, 4, DEFERRED_MAPPING)
+    array = process.get("cuArray3DCreate_v2", shape)
+    assert room_is(process, ROOM)
+    handle = create(process, HALF)
+    process.call("cuMemMapArrayAsync", struct.pack("8xQ40xiiQ24x", array, 1, 0, handle), 1, 0)
+    process.call("cuMemRelease", handle)
+    assert room_is(process, ROOM - HALF)
+    process.call("cuArrayDestroy", array)
+    assert room_is(process, ROOM)
+
+
+def test_shared_memory_is_charged_to_its_creator_alone(node, guest, process):
+    def share(program):
+        handle = ctypes.create_string_buffer(64)
+        program.driver.call("cuIpcGetMemHandle", handle, program.driver.get("cuMemAlloc_v2", HALF))
+        return handle.raw
+
+    def open_shared(program, raw):
+        class Handle(ctypes.Structure):
+            _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+        program.driver.get("cuIpcOpenMemHandle_v2", Handle.from_buffer_copy(raw), 1)
+
+    other = node.tenant()
+    other.open().run(open_shared, process.run(share))
+    assert (guest.books(), other.books()) == (CONTEXT + HALF, CONTEXT)
+
+
+def scratch_graph(program, *sizes):
+    """Allocates and frees each size in turn."""
+    from tests.native.loads import capture
+
+    driver = program.driver
+    stream = driver.get("cuStreamCreate", 1)
+
+    def use_each():
+        for size in sizes:
+            driver.call("cuMemFreeAsync", driver.get("cuMemAllocAsync", size, stream), stream)
+
+    return capture(program, use_each, stream)
+
+
+def test_graph_memory_is_charged_when_it_is_backed_and_is_reused(node, guest, process):
+    graph = process.run(scratch_graph, HALF, HALF, HALF)
+    assert guest.books() == CONTEXT
+    process.call("cuGraphUpload", graph, 0)
+    for _ in range(3):
+        process.call("cuGraphLaunch", graph, 0)
+        assert guest.books() == node.memory() == CONTEXT + HALF
+    process.call("cuCtxSynchronize")
+    assert room_is(process, ROOM)
+
+
+@pytest.mark.parametrize("call", ["cuGraphUpload", "cuGraphLaunch", "cuGraphLaunch_ptsz"])
+def test_a_graph_that_does_not_fit_is_refused_before_it_takes_anything(node, process, call):
+    graph = process.run(scratch_graph, GIB)
+    assert code_of(process, call, graph, 0, output=False) == OUT_OF_MEMORY
+    assert node.simulator.counts()[0].peak_memory == CONTEXT
+
+
+CREATORS = {
+    "cuCtxCreate": (0, 0),
+    "cuCtxCreate_v2": (0, 0),
+    "cuCtxCreate_v3": (0, 0, 0, 0),
+    "cuCtxCreate_v4": (0, 0, 0),
+}
+
+
+def test_contexts_count_and_never_pass_the_cap(node, guest, process):
+    for name, arguments in CREATORS.items():
+        made = [process.get(name, *arguments) for _ in range(2)]
+        assert code_of(process, name, *arguments) == OUT_OF_MEMORY
+        for context in made:
+            process.call("cuCtxDestroy_v2", context)
+        assert guest.books() == CONTEXT
+    assert node.simulator.counts()[0].peak_memory == 3 * CONTEXT
+
+
+@pytest.mark.parametrize(
+    "end",
+    [f"cuDevicePrimaryCtx{verb}{form}" for verb in ("Release", "Reset") for form in ("", "_v2")],
+)
+def test_ending_a_context_refunds_all_but_vmm_and_pools(node, guest, process, end):
+    for route in (routes.linear, routes.managed, routes.array, routes.virtual, routes.asynchronous):
+        process.run(lambda program, route=route: bool(route(program.driver, 64 * MIB)))
+    process.get("cuMemAlloc_v2", 100)
+    process.get("cuModuleLoadData", b".global .b8 table[10000000];")
+    process.call(end, 0)
+    assert guest.books() == node.memory() == 128 * MIB
+
+
+def test_the_primary_context_is_charged_once_until_its_last_release(guest, process):
+    green = process.get("cuGreenCtxCreate", 0, 0, 1)
+    process.get("cuDevicePrimaryCtxRetain", 0)
+    for step in [("cuDevicePrimaryCtxRelease_v2", 0)] * 2 + [("cuGreenCtxDestroy", green)]:
+        assert guest.books() == CONTEXT
+        process.call(*step)
+    assert guest.books() == 0
+
+
+def test_memory_is_charged_to_the_card_that_it_names(make_node):
+    node = make_node("2x16GiB")
+    guest = node.tenant(memory=[GIB, 2 * GIB], cards=(0, 1))
+    process = guest.open(0)
+    create(process, GIB, device=1)
+    pool = process.get("cuDeviceGetDefaultMemPool", 1)
+    process.get("cuMemAllocFromPoolAsync", GIB, pool, 0)
+    assert code_of(process, "cuMemAllocFromPoolAsync", MIB, pool, 0) == OUT_OF_MEMORY
+    assert (guest.books(0), guest.books(1)) == (CONTEXT, 2 * GIB)
+    assert fits(process, GIB - CONTEXT)

@@ -1,0 +1,216 @@
+"""Slicing changes when work runs, and nothing else about a program."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+from tests.native import loads
+from tests.native.checks import eventually
+from tests.native.loads import MS, NON_BLOCKING, US
+from vcuda.sizes import GIB
+
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+
+
+@pytest.fixture
+def process(node):
+    """A tenant of 50 that has a neighbour to take turns with."""
+    node.tenant(30).open(kernels=True).begin(loads.flood, 2 * MS)
+    return node.tenant(50, 4 * GIB).open(kernels=True)
+
+
+def streams(program, count):
+    return [program.driver.get("cuStreamCreate", NON_BLOCKING) for _ in range(count)]
+
+
+@pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
+def test_a_capture_stays_valid_while_other_work_is_in_flight(process, mode):
+    def capture_often(program):
+        driver = program.driver
+        origin, (joined, beside) = driver.get("cuStreamCreate", 0), streams(program, 2)
+        event, sizes = driver.get("cuEventCreate", 2), set()
+        legacy, first, second, other = (
+            loads.kernel(program, 50 * US, stream) for stream in (0, origin, joined, beside)
+        )
+        threading.Thread(
+            target=loads.flood, args=(program, 100 * US, "kernel", 1), daemon=True
+        ).start()
+        for _ in range(20):
+            for launch in [legacy, first, second] * 4 + [legacy] * 3:
+                launch()
+            driver.call("cuStreamBeginCapture_v2", origin, mode)
+            first()
+            driver.call("cuEventRecord", event, origin)
+            driver.call("cuStreamWaitEvent", joined, event, 0)
+            second()
+            other()
+            time.sleep(0.003)
+            graph, count = ctypes.c_uint64(), ctypes.c_size_t()
+            driver.call("cuStreamEndCapture", origin, ctypes.byref(graph))
+            driver.call("cuGraphGetNodes", graph.value, 0, ctypes.byref(count))
+            sizes.add(count.value)
+        return sizes
+
+    assert process.run(capture_often) == {2}
+
+
+def test_kernels_that_wait_for_each_other_across_streams_all_finish(process):
+    def meet_often(program):
+        launches = [loads.meeting(program, 0, 4, stream) for stream in streams(program, 4)]
+        for round_number in range(1, 101):
+            for launch in launches:
+                launch(round_number)
+            program.driver.call("cuCtxSynchronize")
+        return round_number
+
+    assert process.begin(meet_often).result(20) == 100
+
+
+def test_one_thread_can_drive_two_cards_whose_kernels_wait_for_each_other(make_node):
+    def meet_often(program):
+        cards = [(program.driver.open_card(d), loads.meeting(program, 0, 2, 0)) for d in (0, 1)]
+        for round_number in range(1, 201):
+            for context, launch in cards:
+                program.driver.call("cuCtxSetCurrent", context)
+                launch(round_number)
+        for context, _ in cards:
+            program.driver.call("cuCtxSetCurrent", context)
+            program.driver.call("cuCtxSynchronize")
+        return round_number
+
+    process = make_node("2x16GiB").tenant(30, cards=(0, 1)).open()
+    assert process.begin(meet_often).result(20) == 200
+
+
+def test_a_persistent_kernel_holds_up_neither_its_program_nor_the_neighbour(node, process):
+    def work_beside(program):
+        first, second = streams(program, 2)
+        loads.meeting(program, 0, 2, first)()
+        launch = loads.kernel(program, MS, second)
+        for _ in range(50):
+            launch()
+        program.driver.call("cuStreamSynchronize", second)
+
+    process.run(work_beside)
+    neighbour = node.simulator.counts()[0].processes[0]
+    assert eventually(
+        lambda: node.simulator.counts()[0].processes[0].busy_ns > neighbour.busy_ns + 50 * MS
+    )
+    process.run(lambda program: loads.meeting(program, 0, 2, streams(program, 1)[0])())
+    process.call("cuCtxSynchronize")
+
+
+def test_a_host_callback_may_wait_for_later_launches_and_is_not_charged(node):
+    def launch_behind_callback(program):
+        launched, launch = threading.Event(), loads.kernel(program, 100 * US)
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: launched.wait())
+        for _ in range(10):
+            launch()
+        program.driver.call("cuLaunchHostFunc", 0, callback, 0)
+        for _ in range(50):
+            launch()
+        launched.set()
+        program.driver.call("cuCtxSynchronize")
+
+    guest = node.tenant(50)
+    guest.open(kernels=True).run(launch_behind_callback)
+    assert 3 * MS < guest.tenant.usage()[0].busy_ns < 60 * MS
+
+
+def test_streams_and_contexts_can_be_destroyed_with_work_in_flight(process):
+    """The simulated driver aborts at any use of what died with them."""
+
+    def destroy_often(program):
+        driver = program.driver
+        for number in range(30):
+            made = driver.get("cuCtxCreate_v2", 0, 0) if number % 2 else driver.open_card()
+            program.spinner = type(program.spinner)(driver)
+            for stream in [*streams(program, 1), 0]:
+                launch = loads.kernel(program, 20 * US, stream)
+                for _ in range(40):
+                    launch()
+                if stream:
+                    driver.call("cuStreamDestroy_v2", stream)
+            driver.call(
+                *(("cuCtxDestroy_v2", made) if number % 2 else ("cuDevicePrimaryCtxReset_v2", 0))
+            )
+            time.sleep(0.002)
+        return number
+
+    assert process.run(destroy_often) == 29
+
+
+def test_an_idle_process_is_never_woken(node):
+    def switches():
+        threads = psutil.Process(process.pid).threads()
+        return sum(sum(psutil.Process(thread.id).num_ctx_switches()) for thread in threads)
+
+    def stays_still():
+        before = switches()
+        time.sleep(0.6)
+        return switches() == before
+
+    process = node.tenant(50).open(kernels=True)
+    process.run(loads.flood, 100 * US, seconds=0.05)
+    assert eventually(stays_still, 5)
+
+
+def test_signals_during_waits_reach_the_program_and_gain_it_no_time(node):
+    def flood_under_signals(program):
+        heard = []
+        signal.signal(signal.SIGALRM, lambda *_: heard.append(1))
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        loads.flood(program, MS, seconds=1)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        return len(heard)
+
+    guest = node.tenant(20)
+    process, before = guest.open(kernels=True), node.simulator.counts()
+    assert process.run(flood_under_signals) > 10
+    assert 10 < node.shares_since(before, [guest])[0] < 26
+
+
+def test_forking_while_other_threads_launch_and_allocate_leaves_no_lock_held(make_node):
+    def fork_often(program):
+        def allocate():
+            program.driver.call("cuCtxSetCurrent", program.context)
+            while True:
+                program.driver.call("cuMemFree_v2", program.driver.get("cuMemAllocAsync", 4096, 0))
+
+        threading.Thread(target=loads.flood, args=(program, 20 * US), daemon=True).start()
+        threading.Thread(target=allocate, daemon=True).start()
+        statuses = set()
+        for _ in range(30):
+            if not (child := os.fork()):
+                code = program.driver.function("cuMemAlloc_v2")(bytes(8), 4096)
+                os._exit(code + program.driver.function("cuCtxSynchronize")())
+            statuses.add(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        return statuses
+
+    not_initialized = 3  # as with NVIDIA's driver
+    assert make_node().tenant(50).open(kernels=True).run(fork_often) == {2 * not_initialized}
+
+
+def test_a_program_can_exit_with_work_in_flight_and_a_thread_held_back(process):
+    def start_flood(program):
+        threading.Thread(target=loads.flood, args=(program, 50 * MS), daemon=True).start()
+        time.sleep(0.1)
+
+    process.run(start_flood)
+    process.child.stdin.close()
+    assert (process.child.wait(10), process.log.read_text()) == (0, "")
+
+
+def test_the_program_can_close_the_driver_with_work_in_flight(process):
+    def close_driver(program):
+        loads.flood(program, 5 * MS, seconds=0.02)
+        closed = ctypes.CDLL(None).dlclose(ctypes.c_void_p(program.driver._library._handle))
+        time.sleep(0.1)
+        return closed
+
+    assert process.run(close_driver) == 0

@@ -1,0 +1,85 @@
+"""Choosing the card, running the checks and reporting them."""
+
+import contextlib
+import dataclasses
+import json
+import platform
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from vcuda import __version__
+from vcuda import run as tenancy
+from vcuda.errors import UserError, printable
+from vcuda.nvml import start_nvml
+from vcuda.selftest.bench import Bench
+from vcuda.selftest.checks import Checks
+from vcuda.sizes import GIB, format_size
+
+REPORT_VERSION = 1
+CAP = 2 * GIB
+# Enough for a route that leaks to show it, and for three contexts.
+NEEDED = CAP + GIB
+_ROW = "{:<29} {:<22} {:<4}  {}"
+
+
+@contextlib.contextmanager
+def open_bench(device: int, simulate: str | None) -> Iterator[tuple[Bench, dict[str, Any]]]:
+    """The bench, and what a bug report should say about the machine."""
+    tenancy.refuse_inside_a_tenant()
+    with tempfile.TemporaryDirectory(prefix="vcuda-selftest-") as name:
+        simulator = None if simulate is None else tenancy.open_simulator(Path(name), simulate)
+        uuid = tenancy.quota_for(tenancy.Limits(100, 1, devices=[device]), simulator).cards[0].uuid
+        start_nvml(simulator.nvml_library if simulator else None)
+        card = pynvml.nvmlDeviceGetHandleByIndex(device)
+        memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+        if memory.free < NEEDED:
+            raise UserError(
+                f"card {device} has {format_size(memory.free)} free and the test needs "
+                f"{format_size(NEEDED)}: stop its users, or choose another with --device"
+            )
+        machine = {
+            "vcuda": __version__,
+            "simulated": simulator is not None,
+            "card": pynvml.nvmlDeviceGetName(card),
+            "memory": memory.total,
+            "driver": pynvml.nvmlSystemGetDriverVersion(),
+            "other_processes": len(pynvml.nvmlDeviceGetComputeRunningProcesses(card)),
+            "system": platform.platform(),
+        }
+        yield Bench(Path(name), uuid, CAP, simulator.environment() if simulator else {}), machine
+
+
+def _write(path: Path, report: dict[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"cannot write {path} ({error.strerror}): give --json another file"
+        ) from None
+
+
+def run(device: int, seconds: float, simulate: str | None, json_path: Path | None) -> None:
+    with open_bench(device, simulate) as (bench, machine):
+        report = {"version": REPORT_VERSION, **machine, "results": []}
+        if json_path:
+            _write(json_path, report)  # better to find out now than in a minute
+        kind = "simulated" if machine["simulated"] else "real"
+        print(f"{machine['card']} ({kind}), driver {machine['driver']}, cap {format_size(CAP)}")
+        if machine["other_processes"]:
+            print("Other processes are using this card, so the shares may come out low.")
+        print(_ROW.format("CHECK", "EXPECTED", "", "FOUND"))
+        for result in Checks(bench, seconds).results():
+            row = _ROW.format(
+                result.check, result.expected, result.verdict, printable(result.found)
+            )
+            print(row, flush=True)
+            report["results"].append(dataclasses.asdict(result))
+            if json_path:
+                _write(json_path, report)
+    failed = sum(result["verdict"] == "FAIL" for result in report["results"])
+    print(f"{failed} checks failed." if failed else "The limits hold on this card.")
+    raise SystemExit(1 if failed else 0)
