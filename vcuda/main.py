@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from vcuda import __version__, run
+from vcuda import __version__, doctor, run
 from vcuda.errors import UserError, exit_on_user_error
 from vcuda.simulator import DEFAULT_CARDS
 from vcuda.sizes import parse_size
@@ -120,6 +120,8 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("--seconds", type=float, default=8, help="for each share (default 8)")
     verb.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
     _add_simulate(verb)
+
+    doctor.add_verb(verbs)
     return parser
 
 

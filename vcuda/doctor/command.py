@@ -1,0 +1,61 @@
+"""Runs the checks in order, and prints each as it ends."""
+
+import argparse
+import socket
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from vcuda.doctor import driver, node, plugins, scheduler
+from vcuda.doctor.findings import Finding, Verdict, failed, unknown
+from vcuda.errors import UserError, printable
+from vcuda.kube import ApiError, connect
+
+Findings = Iterator[tuple[str, Finding]]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    verdicts = set()
+    for part, checks in (("host", _check_host), ("cluster", _check_cluster)):
+        for check, finding in checks(arguments) if arguments.only in (None, part) else ():
+            print(f"{finding.verdict:8} {check:14} {printable(finding.text)}", flush=True)
+            if finding.fix:
+                print(f"{'':23} fix: {printable(finding.fix)}", flush=True)
+            verdicts.add(finding.verdict)
+    if Verdict.FAILED in verdicts:
+        raise SystemExit(1)
+
+
+def _check_host(arguments: argparse.Namespace) -> Findings:
+    directory = arguments.device_plugin_path
+    manager = plugins.find_manager(directory)
+    found, finding = driver.check_driver(driver.find_nvml(arguments.driver_root, manager))
+    yield "driver", finding
+    if found:
+        yield "device nodes", driver.check_nodes(found)
+        yield "/dev/char", driver.check_links(found)
+    yield "kubelet", plugins.check_kubelet(directory)
+    yield "gpu-manager", plugins.check_manager(directory, manager)
+    yield "rival plugins", plugins.check_rivals(directory)
+
+
+def _check_cluster(arguments: argparse.Namespace) -> Findings:
+    name = (arguments.node or socket.gethostname()).strip().lower()
+    try:
+        client = connect(arguments.kubeconfig)
+        found = client.get_node(name)
+    except UserError as error:
+        if isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND:
+            fix = "give --node a name from `kubectl get nodes`"
+            yield "cluster", failed(f"the cluster has no node {name}", fix)
+        else:
+            yield "cluster", failed(str(error), "see above, or check the rest with --only=host")
+        return
+    yield "node labels", node.check_labels(found)
+    yield "resources", (resources := node.check_resources(found))
+    if resources.verdict is Verdict.FAILED:
+        yield "scheduler", unknown("not tested", "mend the node's resources first")
+        return
+    try:
+        yield "scheduler", scheduler.check_scheduler(client, found, arguments.scheduler_name)
+    except ApiError as error:
+        yield "scheduler", unknown(str(error), "repeat with an administrator's --kubeconfig")

@@ -1,0 +1,60 @@
+"""The Node object: the labels that bring gpu-manager, and what gpu-manager has published."""
+
+from vcuda.cards import CARDS_ANNOTATION, decode_cards
+from vcuda.dialects import tencent
+from vcuda.doctor.findings import Finding, failed, ok, warning
+from vcuda.errors import UserError
+from vcuda.kube import Node
+from vcuda.kube.objects import quantity
+
+# The chart's manager.nodeLabels.
+SELECTING_LABELS = {
+    "nvidia-device-enable": "enable",
+    "gpushare": "true",
+    "feature.node.kubernetes.io/pci-10de.present": "true",
+    "feature.node.kubernetes.io/pci-0300_10de.present": "true",
+    "feature.node.kubernetes.io/pci-0302_10de.present": "true",
+}
+NVIDIAS_RESOURCE = "nvidia.com/gpu"
+
+
+def allocatable(node: Node, resource: str) -> int:
+    return int(quantity(node.status.allocatable.get(resource, 0)))
+
+
+def check_labels(node: Node) -> Finding:
+    for key, value in SELECTING_LABELS.items():
+        if node.metadata.labels.get(key) == value:
+            return ok(f"{key}={value}")
+    text = "the node has none of the labels that the chart selects by default"
+    fix = f"kubectl label node {node.metadata.name} nvidia-device-enable=enable"
+    if allocatable(node, tencent.CORE):
+        return ok(f"{text}, and needs none: gpu-manager is here")
+    return failed(text, fix)
+
+
+def check_resources(node: Node) -> Finding:
+    if allocatable(node, NVIDIAS_RESOURCE):
+        return failed(
+            f"the node offers {NVIDIAS_RESOURCE} as well, so its cards can be promised twice",
+            "remove NVIDIA's device plugin from this node",
+        )
+    published = node.metadata.annotations.get(CARDS_ANNOTATION)
+    try:
+        cards = decode_cards(published) if published else ()
+    except UserError as error:
+        cause, _, fix = str(error).rpartition("; ")
+        return failed(cause, fix)
+    core, memory = (allocatable(node, name) for name in (tencent.CORE, tencent.MEMORY))
+    if not (cards and core and memory):
+        return failed(
+            f"the node lists {len(cards)} card(s), {core} {tencent.CORE} and "
+            f"{memory} {tencent.MEMORY}",
+            "start vcuda's gpu-manager on it; if it runs, read its log and the node's events",
+        )
+    if withdrawn := [str(card.minor) for card in cards if not card.healthy]:
+        return warning(
+            f"card {', '.join(withdrawn)} takes no new pods",
+            f"`kubectl describe node {node.metadata.name}` has the cause",
+        )
+    return ok(f"{len(cards)} card(s): {core} {tencent.CORE}, {memory} {tencent.MEMORY}")

@@ -1,0 +1,94 @@
+"""The kubelet's plugin directory: who listens on each socket there."""
+
+import os
+import socket
+import struct
+from pathlib import Path
+
+import psutil
+
+from vcuda.doctor.findings import Finding, failed, ok, unknown
+
+CORE_SOCKET = "vcore.sock"
+# Upstream's daemons use these names too.
+SHARED_SOCKETS = (CORE_SOCKET, "vmemory.sock", "aliyungpushare.sock")
+MANAGER_NAMES = ("gpu-manager", "gpushare-device-plugin-v2", "manager.main")
+AS_ROOT = "run `vcuda doctor` as root, or in the gpu-manager pod"
+
+
+def listener(path: Path) -> int | None:
+    """The PID that listens there (0 in another PID namespace), or None."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(2)
+        try:
+            link.connect(str(path))
+        except OSError:
+            return None
+        peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+        return int(struct.unpack("3i", peer)[0])
+
+
+def find_manager(directory: Path) -> int | None:
+    pid = listener(directory / CORE_SOCKET)
+    return pid if pid is not None and not _is_upstreams(pid) else None
+
+
+def _is_upstreams(pid: int) -> bool:
+    """Upstream's daemons have our names but are programs; ours is an argument of Python's."""
+    try:
+        words = psutil.Process(pid).cmdline() if pid else []
+    except psutil.Error:
+        return False
+    return bool(words) and not any(Path(word).name in MANAGER_NAMES for word in words[1:3])
+
+
+def _is_closed_to_us(directory: Path) -> bool:
+    try:
+        return any(not os.access(path, os.W_OK) for path in directory.iterdir() if path.is_socket())
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+def check_kubelet(directory: Path) -> Finding:
+    path = directory / "kubelet.sock"
+    if _is_closed_to_us(directory):
+        return unknown(f"no right to use {directory}", AS_ROOT)
+    if listener(path) is not None:
+        return ok(f"listens on {path}")
+    if path.exists():
+        return failed(f"nothing listens on {path}", "start the kubelet")
+    return failed(
+        f"there is no {path}",
+        "start the kubelet; if its device-plugins directory is elsewhere, set "
+        "--device-plugin-path here and manager.kubeletDirectory in the chart",
+    )
+
+
+def check_manager(directory: Path, manager: int | None) -> Finding:
+    if _is_closed_to_us(directory):
+        return unknown(f"no right to use {directory}", AS_ROOT)
+    if manager is None:
+        return failed(
+            f"does not listen on {directory / CORE_SOCKET}",
+            "see that its pod runs on this node, and read its log; it waits for the driver first",
+        )
+    return ok(f"listens on {directory / CORE_SOCKET}")
+
+
+def check_rivals(directory: Path) -> Finding:
+    if _is_closed_to_us(directory):
+        return unknown(f"no right to use {directory}", AS_ROOT)
+    for path in sorted(directory.glob("nvidia*.sock")):
+        if listener(path) is not None:
+            return failed(
+                f"another device plugin hands out the same cards, through {path.name}",
+                "remove it from this node; under the GPU Operator, label the node "
+                "nvidia.com/gpu.deploy.device-plugin=false",
+            )
+    for name in SHARED_SOCKETS:
+        if (pid := listener(directory / name)) and _is_upstreams(pid):
+            return failed(
+                f"process {pid}, which is not vcuda's gpu-manager, holds {name}",
+                "drain this node's GPU pods, then remove Tencent's or gpushare's DaemonSet",
+            )
+    return ok("none")

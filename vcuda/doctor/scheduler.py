@@ -1,0 +1,112 @@
+"""Whether kube-scheduler really calls the extender.
+
+The test is a pod that fits the node's totals but accepts only a card that does not exist. The
+extender refuses it, and a scheduler that does not ask binds it. It has no image, so it never runs.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from http import HTTPStatus
+
+from vcuda import dialects
+from vcuda.dialects import tencent
+from vcuda.doctor.findings import Finding, failed, ok, unknown, warning
+from vcuda.doctor.node import allocatable
+from vcuda.kube import ApiError, Client, Node, Pod
+from vcuda.kube.client import PODS, UNFINISHED, pod_path, pods_path
+
+PATIENCE_SECONDS = 30  # longer than a replica takes to inherit both leases
+EXTENDERS_REFUSAL = "accepts no card"
+WIRE_IT = (
+    "see that the chart's webhook is installed and gpu-admission is ready, or give your pods "
+    "its schedulerName (here: --scheduler-name); the cluster's own scheduler needs "
+    "deploy/scheduler-config.yaml"
+)
+_ASKED = (tencent.CORE, tencent.MEMORY)
+
+
+def check_scheduler(client: Client, node: Node, scheduler_name: str) -> Finding:
+    """Raises ApiError."""
+    selector = f"spec.nodeName={node.metadata.name},{UNFINISHED['fieldSelector']}"
+    pods = list(client.items(PODS, Pod, {"fieldSelector": selector}))
+    # On a full node the scheduler would not ask, and might evict a pod to make room for ours.
+    if any(sum(pod.requested(name) for pod in pods) >= allocatable(node, name) for name in _ASKED):
+        return _judge_by_record(pods, "repeat when the node has room for a test pod")
+    try:
+        manifest = _probe(node.metadata.name, scheduler_name)
+        probe = client.call("POST", pods_path(client.namespace), Pod, manifest)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        command = f"vcuda doctor --only=cluster --node={node.metadata.name}"
+        return _judge_by_record(pods, f"for a live test, run `{command}` where you may create pods")
+    try:
+        return _follow(client, probe)
+    finally:
+        with suppress(ApiError):
+            path = pod_path(probe.metadata.namespace, probe.metadata.name)
+            client.open("DELETE", path, query={"gracePeriodSeconds": 0})
+
+
+def _follow(client: Client, probe: Pod) -> Finding:
+    deadline, name = time.monotonic() + PATIENCE_SECONDS, probe.spec.scheduler_name
+    while True:
+        said = " ".join(c.message for c in probe.status.conditions if c.type == "PodScheduled")
+        if probe.spec.node_name:
+            return failed(f"{name} placed a test pod without asking the extender", WIRE_IT)
+        if EXTENDERS_REFUSAL in said:
+            return ok(f"{name} asked the extender about a test pod")
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.2)
+        probe = client.get_pod(probe.metadata.namespace, probe.metadata.name)
+    if not said:
+        return failed(
+            f"{name} did not look at a test pod in {PATIENCE_SECONDS} seconds",
+            "start that scheduler; the chart's runs in the gpu-admission pod",
+        )
+    if probe.unschedulable:
+        return unknown(f"{name} refused a test pod itself: {said}", "mend that, and repeat")
+    return failed(
+        f"{name} cannot use the extender: {said}",
+        "start gpu-admission, and match the scheduler's urlPrefix to its --address",
+    )
+
+
+def _judge_by_record(pods: Sequence[Pod], advice: str) -> Finding:
+    """Only the extender writes the time of its choice; a node that places a pod does not."""
+    placed = [pod for pod in pods if pod.requested(tencent.CORE) and tencent.is_assigned(pod)]
+    if not placed:
+        return unknown("no pod on this node shows how it was placed", advice)
+    newest = max(placed, key=lambda pod: str(pod.metadata.creation_timestamp))
+    if tencent.recorded_time_ns(newest):
+        return ok(f"the extender placed the newest GPU pod here, {newest.full_name}")
+    return warning(f"the newest GPU pod here, {newest.full_name}, never met the extender", WIRE_IT)
+
+
+def _probe(node: str, scheduler_name: str) -> dict[str, object]:
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}}
+    container = {
+        "name": "none",
+        "image": "localhost/vcuda-doctor:none",
+        "imagePullPolicy": "Never",
+        "resources": {"limits": dict.fromkeys(_ASKED, 1)},
+        "securityContext": {  # what the strictest Pod Security level asks for
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "runAsNonRoot": True,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    return {
+        "metadata": {"generateName": "vcuda-doctor-", "annotations": {dialects.UUIDS: "GPU-none"}},
+        "spec": {
+            "schedulerName": scheduler_name,
+            "containers": [container],
+            "affinity": {"nodeAffinity": required},
+            "tolerations": [{"operator": "Exists"}],
+            "automountServiceAccountToken": False,
+        },
+    }
