@@ -14,6 +14,7 @@ cmd_start() {
             "--tls-cert-file=$e/tls.crt" "--tls-private-key-file=$e/tls.key"
             "--token-auth-file=$e/tokens.csv" "--authorization-mode=Node,RBAC"
             --enable-admission-plugins=NodeRestriction --allow-privileged
+            --enable-aggregator-routing # with no kube-proxy, webhooks are called at their pods
             "--service-account-key-file=$e/accounts.key"
             "--kubelet-client-certificate=$e/tls.crt" "--kubelet-client-key=$e/tls.key"
             --kubelet-preferred-address-types=InternalIP)
