@@ -34,7 +34,9 @@ class Devices:
         self._extra = extra
         # A driver that runs in a container keeps its nodes under its own root.
         own = driver_root / "dev"
-        self._directory = own if (own / "nvidiactl").exists() else host
+        # Where the root is the host's own, mounted in our pod, links must use the host's path.
+        is_apart = (own / "nvidiactl").exists() and not own.samefile(host)
+        self._directory = own if is_apart else host
         self._host = host
 
     def copy_into(self, directory: Path, minors: Sequence[int]) -> None:

@@ -156,6 +156,18 @@ def test_missing_nodes_are_made_with_their_links_by_number(
         assert (host / "char" / f"{major}:{minor}").resolve() == host / name
 
 
+def test_links_use_the_hosts_path_when_its_root_is_mounted_elsewhere(
+    tmp_path: Path, made: dict[Path, int]
+) -> None:
+    host, root = tmp_path / "dev", tmp_path / "host"
+    devices.KERNEL_DEVICES.write_text("Character devices:\n195 nvidia\n510 nvidia-uvm\n")
+    os.mknod(host / "nvidiactl", 0, os.makedev(195, 255))
+    root.mkdir()
+    (root / "dev").symlink_to(host)
+    devices.Devices(root, host=host).copy_into(tmp_path / "copy", [0])
+    assert (host / "char" / "195:0").readlink() == Path("../nvidia0")
+
+
 def test_a_node_that_is_a_link_is_followed_and_left_alone(
     tmp_path: Path, made: dict[Path, int]
 ) -> None:
