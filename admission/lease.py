@@ -65,13 +65,17 @@ class Lease:
     def held(self) -> bool:
         return self._clock() - self._renewed_at < LEASE_SECONDS
 
+    @property
+    def renewal_due(self) -> bool:
+        return self._clock() - self._renewed_at >= RENEW_SECONDS
+
     def ensure_held(self) -> None:
         """Renew or take the Lease if that is due. Raises UserError if another replica has it."""
         if not self._lock.acquire(timeout=WAIT_SECONDS):
             raise UserError("the API server is slow to renew our Lease; the pod will be retried")
         try:
             now = self._clock()
-            if now - self._renewed_at >= RENEW_SECONDS:
+            if self.renewal_due:
                 self._take()
                 self._renewed_at = now
         finally:

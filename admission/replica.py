@@ -62,6 +62,10 @@ class Replica:
     def placing(self) -> bool:
         return self.ready and (self._lease is None or self._lease.held)
 
+    def can_decide_at_once(self) -> bool:
+        """Whether a decision would need no call to the API server, and no wait for one."""
+        return self.ready and not (self._lease and self._lease.renewal_due)
+
     def _ensure_may_place(self) -> None:
         if self._lease:
             self._lease.ensure_held()

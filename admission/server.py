@@ -19,12 +19,13 @@ from admission.replica import Replica
 from admission.webhook import MAX_REVIEW, Webhook
 from vcuda import __version__
 from vcuda.errors import UserError
-from vcuda.sizes import format_size
+from vcuda.sizes import MIB, format_size
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 THREADS = 8  # for each verb, so that slow binds cannot hold up filtering
 READ_SECONDS = 30
+QUICK_BODY = MIB
 NOT_READY = "reading the cluster"
 NO_CERTIFICATE = "no client certificate; set the extender's tlsConfig"
 
@@ -37,6 +38,8 @@ class Verb(NamedTuple):
     # kube-scheduler discards the body of any reply but 200, so that is the status of a failure
     # wherever the reply has an Error field. This makes such a reply.
     error_reply: Callable[[str], Json] | None = None
+    # kube-scheduler filters one pod at a time, so a hop to a thread and back slows every pod.
+    needs_no_thread: Callable[[], bool] = lambda: False
 
 
 class _RefusedError(Exception):
@@ -60,14 +63,17 @@ class Routes:
 
     def extender(self, *, require_certificate: bool = False) -> web.Application:
         extender = self._replica.extender
+        at_once = self._replica.can_decide_at_once
         bind = Verb("bind", extender.bind, plain_error)
         verbs = {
             "/scheduler/predicates": Verb("predicates", extender.predicates, filter_error),
-            "/scheduler/filter": Verb("filter", extender.filter, filter_error),
+            "/scheduler/filter": Verb("filter", extender.filter, filter_error, at_once),
             "/scheduler/prioritize": Verb("prioritize", extender.prioritize),
             "/scheduler/bind": bind,
             "/scheduler/preempt": Verb("preempt", extender.preempt),
-            "/gpushare-scheduler/filter": Verb("filter", extender.gpushare_filter, filter_error),
+            "/gpushare-scheduler/filter": Verb(
+                "filter", extender.gpushare_filter, filter_error, at_once
+            ),
             "/gpushare-scheduler/bind": bind,
         }
         app = self._app(verbs, MAX_BODY, require_certificate)
@@ -127,6 +133,8 @@ def _handler(verb: Verb, metrics: Metrics, require_certificate: bool) -> Handler
             if require_certificate and not request.get_extra_info("peercert"):
                 raise _RefusedError(HTTPStatus.FORBIDDEN, NO_CERTIFICATE)
             body = await _read(request)
+            if len(body) <= QUICK_BODY and verb.needs_no_thread():
+                return _json(HTTPStatus.OK, verb.answer(body))
             loop = asyncio.get_running_loop()
             return _json(HTTPStatus.OK, await loop.run_in_executor(threads, verb.answer, body))
         except _RefusedError as error:

@@ -1,0 +1,106 @@
+"""Pods bound a second by the real kube-scheduler, with gpu-admission and with no extender.
+
+It starts a cluster of its own, which needs root. The nodes are objects with no kubelet.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import yaml
+
+from tests.e2e.harness import PODS, Cluster, container, pod, wait_for
+from tests.fakes.objects import CORE, MEMORY, cards, node
+from vcuda.kube import Pod, Watcher, connect
+
+ROOT = Path(__file__).parents[1]
+NODES = 1000
+PODS_A_ROUND = 1000
+WARM_UP = 100  # binds that are not timed
+ROUNDS = 5
+SIZES = [(10, 4), (25, 16), (50, 32), (100, 64)]
+
+
+class Binds:
+    """When each pod was first seen bound."""
+
+    def __init__(self) -> None:
+        self.times: dict[str, float] = {}
+
+    def replace(self, pods) -> None:
+        for one in pods:
+            self.update(one)
+
+    def update(self, changed: Pod) -> None:
+        if changed.spec.node_name:
+            self.times.setdefault(changed.metadata.uid, time.monotonic())
+
+    def delete(self, _gone: Pod) -> None:
+        pass
+
+
+def create_all(cluster: Cluster, path: str, manifests) -> None:
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda one: cluster.request("POST", path, one), manifests))
+
+
+def gpu_pod(number: int):
+    core, memory = SIZES[number % len(SIZES)]
+    main = container("main", {CORE: core, MEMORY: memory})
+    return pod(f"p{number}", main, tolerations=[{"operator": "Exists"}])
+
+
+def rate(cluster: Cluster, config: dict) -> float:
+    """The pods are all waiting before the scheduler starts, so nothing else limits it."""
+    cluster.use_scheduler(config)
+    cluster.stop("scheduler")
+    create_all(cluster, PODS, map(gpu_pod, range(PODS_A_ROUND)))
+    binds = Binds()
+    watcher = Watcher(connect(str(cluster.kubeconfig)), PODS, Pod, binds)
+    watcher.start()
+    watcher.synced.wait()
+    cluster.start("scheduler")
+    wait_for("every pod to be bound", lambda: len(binds.times) == PODS_A_ROUND, timeout=300)
+    watcher.stop()
+    cluster.request("DELETE", f"{PODS}?gracePeriodSeconds=0")
+    times = sorted(binds.times.values())[WARM_UP:]
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def measure(cluster: Cluster) -> None:
+    for part in ("controllers", "kubelet", "containerd"):
+        cluster.stop(part)
+    nodes = (node(f"gpu-{n}", cards(*[16] * 8, prefix=f"GPU-{n}-")) for n in range(NODES))
+    create_all(cluster, "/api/v1/nodes", nodes)
+    ours = yaml.safe_load((ROOT / "deploy" / "scheduler-config.yaml").read_text())
+    print(f"Pods bound a second, {NODES} nodes, all scored")
+    ratios = []
+    for _ in range(ROUNDS):
+        alone = rate(cluster, ours | {"extenders": []})
+        extender = cluster.daemon("gpu-admission", "--kubeconfig", cluster.kubeconfig)
+        extended = rate(cluster, ours)
+        cpu = 1000 * sum(psutil.Process(extender.process.pid).cpu_times()[:2]) / PODS_A_ROUND
+        extender.stop()
+        ratios.append(extended / alone)
+        cost = f"{cpu:.1f} ms of its CPU a pod, start-up included"
+        print(f"  no extender {alone:.0f}, gpu-admission {extended:.0f} ({cost})", flush=True)
+    print(f"  median ratio {statistics.median(ratios):.2f}")
+
+
+def main() -> None:
+    if directory := os.environ.get("CLUSTER_INSIDE"):
+        measure(Cluster(Path(directory)))
+    elif os.geteuid() != 0:
+        print("SKIPPED scheduler_rate: its cluster needs root", file=sys.stderr)
+    else:
+        inside = [sys.executable, "-m", "benchmarks.scheduler_rate"]
+        sys.exit(subprocess.call([ROOT / "tests" / "e2e" / "run", "--exec", *inside]))
+
+
+if __name__ == "__main__":
+    main()
