@@ -55,7 +55,7 @@ class FakeKubelet:
                 held = (e["DeviceIDs"]["-1"] for e in self.entries if e["ResourceName"] == resource)
                 ids = sorted(self.healthy(resource).difference(*held))[: int(amount)]
                 assert len(ids) == int(amount), f"the node is out of {resource}"
-                reply = self._call(
+                reply = self.call(
                     resource, "Allocate", wire.AllocateRequest(containers=[{"ids": ids}])
                 )
                 answer = wire.AllocateResponse.FromString(reply).containers[0]
@@ -88,11 +88,11 @@ class FakeKubelet:
         for entry in self.entries:
             if (entry["PodUID"], entry["ContainerName"]) == (pod["metadata"]["uid"], container):
                 ids = wire.DeviceIds(ids=entry["DeviceIDs"]["-1"])
-                self._call(entry["ResourceName"], "PreStartContainer", ids)
+                self.call(entry["ResourceName"], "PreStartContainer", ids)
                 allocation.MergeFromString(base64.b64decode(entry["AllocResp"]))
         return allocation
 
-    def _call(self, resource: str, method: str, request: wire.Message) -> bytes:
+    def call(self, resource: str, method: str, request: wire.Message) -> bytes:
         call = self._channels[resource].unary_unary(f"/v1beta1.DevicePlugin/{method}")
         began = time.monotonic()
         reply = call(request.SerializeToString(), timeout=30)
