@@ -12,6 +12,7 @@ from vcuda.dialects import gpushare, read_request, scheduler_annotations, tencen
 from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client, Pod
 from vcuda.kube.client import pod_path
+from vcuda.placement.node import NO_CARDS
 from vcuda.requests import InvalidRequestError, PodRequest
 
 WRITE_SECONDS = 4.0  # kube-scheduler waits 5
@@ -83,7 +84,11 @@ class Extender:
     def _pass_and_record(self, offer: Offer, request: PodRequest) -> Json:
         pod, verdict = offer.pod, self._reserve(offer, request, every_fit=False)
         if verdict.choice is None:
-            return offer.reply([], verdict.reasons)
+            reasons = {
+                name: why if why == NO_CARDS else tencent.no_match_reason(pod, why)
+                for name, why in verdict.reasons.items()
+            }
+            return offer.reply([], reasons)
         node, placement = verdict.choice
         (host,) = self._books.hosts([node])
         record = scheduler_annotations(pod, node, host, placement, verdict.made_ns, claim=True)

@@ -119,8 +119,8 @@ def test_a_bind_never_lands_on_a_namesake(api, scheduler):
     assert scheduler.booked("a") == {}
 
 
-@pytest.mark.parametrize("gone", [False, True], ids=["dropped watch", "410 Gone"])
-def test_the_books_equal_the_live_pods_after_a_gap(api, scheduler, gone):
+@pytest.mark.parametrize("error", [None, 410, 500], ids=["dropped", "410 Gone", "events lost"])
+def test_the_books_equal_the_live_pods_after_a_gap(api, scheduler, error):
     api.put("nodes", node("leaves", cards(16)))
     api.put("pods", placed_pod("reborn", 100, 0, "a", 0))
     api.put("pods", placed_pod("terminating", 30, 4, "a", 1))
@@ -132,7 +132,7 @@ def test_the_books_equal_the_live_pods_after_a_gap(api, scheduler, gone):
     api.patch("pods", "terminating", {"metadata": {"deletionTimestamp": "2025-01-01T00:00:00Z"}})
     api.patch("pods", "finishes", {"status": {"phase": "Succeeded"}})
     api.delete("nodes", "leaves")
-    api.drop_watches(forget_history=gone)
+    api.drop_watches(forget_history=bool(error), error=error)
     scheduler.await_booked("a", {1: (40, 5)})
     eventually(lambda: scheduler.replica.books.node_names() == {"a"})
 

@@ -76,6 +76,12 @@ def test_a_node_without_cards_says_so(api, scheduler):
     assert (reply["NodeNames"], reply["FailedNodes"]) == ([], {"plain": "no GPU device"})
 
 
+def test_a_node_without_room_gives_upstreams_reason_and_ours(api, scheduler):
+    wide = api.put("pods", pod("p", 300))
+    upstreams = f"pod {wide['metadata']['uid']} does not match with this node"
+    assert predicates(scheduler, wide, "a")["FailedNodes"]["a"].startswith(f"{upstreams}: needs 3")
+
+
 def test_a_failed_patch_is_an_error_and_holds_nothing(api, scheduler):
     def forbid(method, _path):
         if method == "PATCH":

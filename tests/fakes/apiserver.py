@@ -119,10 +119,11 @@ class ApiServer:
     def hold_events(self) -> None:
         self._delivering = False
 
-    def drop_watches(self, *, forget_history: bool = False) -> None:
-        """Cuts every watch, and ends `hold_events`. Forgetting makes a resumed watch get 410."""
+    def drop_watches(self, *, forget_history: bool = False, error: int = 410) -> None:
+        """Cuts every watch, and ends `hold_events`. After forgetting, resuming gets `error`."""
         with self._changed:
             self._forgotten = len(self._history) if forget_history else self._forgotten
+            self._resume_error = StatusError(error, "cannot resume from that version")
             self._generation += 1
             self._delivering = True
             self._changed.notify_all()
@@ -169,7 +170,7 @@ class ApiServer:
     def watch(self, kind: str, version: int, send: Callable[[Json], None]) -> None:
         generation = self._generation
         if version < self._forgotten:
-            send({"type": "ERROR", "object": StatusError(410, "too old resource version").body})
+            send({"type": "ERROR", "object": self._resume_error.body})
             return
         while True:
             with self._changed:

@@ -144,6 +144,11 @@ def _card_annotations(pod: Pod, placement: Placement) -> dict[str, str]:
     return annotations
 
 
+def no_match_reason(pod: Pod, shortage: str) -> str:
+    """What upstream's filter says of a node with no room, and then why."""
+    return f"pod {pod.metadata.uid} does not match with this node: {shortage}"
+
+
 def passed_over_reason(pod: Pod) -> str:
     """What upstream's filter says of each node but the chosen one."""
     return f"pod {pod.metadata.uid} has already been matched to another node"

@@ -23,6 +23,9 @@ FIRST_RETRY_SECONDS = 0.1
 LAST_RETRY_SECONDS = 5.0
 FORBIDDEN_RETRY_SECONDS = 60.0
 
+# No answer, or too many requests. As client-go knows, any other error may mean lost events.
+_RESUMABLE = (0, HTTPStatus.TOO_MANY_REQUESTS)
+
 log = logging.getLogger(__name__)
 
 
@@ -117,6 +120,8 @@ class Watcher(Generic[T]):
             elif error.status == HTTPStatus.FORBIDDEN and self._optional:
                 self._do_without(error)
             else:
+                if error.status not in _RESUMABLE:
+                    self.synced.clear()
                 raise
 
     def _do_without(self, refusal: ApiError) -> None:

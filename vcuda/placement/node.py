@@ -21,6 +21,7 @@ from vcuda.sizes import format_size
 # Fitting several containers is bin packing, so the search is bounded. A step is one container
 # counted once, and takes a few microseconds.
 MAX_STEPS_PER_NODE = 20_000
+NO_CARDS = "no GPU device"
 
 Used = Mapping[int, Usage]
 """What other pods hold, by minor."""
@@ -168,7 +169,7 @@ def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
     """Why the pod does not fit. It names no amount in use, so equal reasons can be counted."""
     usable = usable_cards(request, cards)
     if not cards:
-        return "no GPU device"
+        return NO_CARDS
     if not any(request.selector.accepts(card) for card in cards):
         return "no card is of a model or UUID that the pod accepts"
     if not usable:
