@@ -27,7 +27,7 @@ class Driver(NamedTuple):
 
 
 def find_nvml(root: Path | None, manager: int | None) -> Path | None:
-    """The file under `root`, else the one that gpu-manager runs on. None leaves it to the loader."""
+    """The file under `root`, else the one that gpu-manager runs on. None: ask the loader."""
     if manager and not root:
         with suppress(psutil.Error):
             for mapping in psutil.Process(manager).memory_maps():

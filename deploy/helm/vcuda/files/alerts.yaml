@@ -1,0 +1,61 @@
+groups:
+  - name: vcuda
+    rules:
+      - alert: VcudaDaemonDown
+        expr: up{job=~"gpu-manager|gpu-admission"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} on {{ $labels.node }} does not answer"
+          description: Running pods keep their limits, but new GPU pods may wait. Read its log.
+      - alert: VcudaNoExtender
+        expr: absent(vcuda_admission_ready == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gpu-admission is ready
+          description: New GPU pods wait, or reach a node unchecked. Read gpu-admission's log.
+      - alert: VcudaExtenderErrors
+        expr: sum by (verb) (rate(vcuda_admission_errors_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "gpu-admission keeps failing {{ $labels.verb }} calls"
+          description: Its log has each reason, and so has `kubectl vcuda why POD`.
+      - alert: VcudaCardUnhealthy
+        expr: vcuda_card_healthy == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Card {{ $labels.card }} on {{ $labels.node }} takes no new pods"
+          description: The node's CardUnhealthy event has the cause.
+      - alert: VcudaCardOverbooked
+        expr: max(vcuda_admission_overbooked_cards) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Pods claim more of a card than it holds
+          description: "`kubectl vcuda nodes` shows the card; recreate one of its pods."
+      - alert: VcudaQuotaViolated
+        # A series is born at 1, which increase() would miss.
+        expr: >-
+          vcuda_container_violations_total > 0
+          unless vcuda_container_violations_total == vcuda_container_violations_total offset 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} got around its quota ({{ $labels.kind }})"
+          description: Its events say how. Evict it, or set manager.evictViolators.
+      - alert: VcudaProcessWithoutQuota
+        expr: vcuda_card_processes_without_quota > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A process with no quota uses card {{ $labels.card }} on {{ $labels.node }}"
+          description: Beside it, a share is only a ceiling. Find it with nvidia-smi on the node.
+      - alert: VcudaAllocationsRefused
+        expr: increase(vcuda_container_refusals_total[5m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} keeps reaching its GPU memory cap"
+          description: Raise its request, or lower its batch size.

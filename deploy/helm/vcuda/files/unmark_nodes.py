@@ -1,0 +1,21 @@
+"""After `helm uninstall`: takes gpu-manager's labels and annotation off the nodes."""
+
+import sys
+import time
+
+from manager import labels
+from vcuda.cards import CARDS_ANNOTATION
+from vcuda.kube import Node, Pod, connect
+from vcuda.kube.client import NODES, UNFINISHED, pods_path
+
+client = connect()
+managers = {**UNFINISHED, "labelSelector": "app.kubernetes.io/name=gpu-manager"}
+# A manager that still runs would put them back. One on a dead node never goes, hence the bound.
+for _ in range(40):
+    if not any(client.items(pods_path(sys.argv[1]), Pod, managers)):
+        break
+    time.sleep(1)
+ours = dict.fromkeys((labels.MODEL, labels.COUNT, labels.MEMORY, labels.DRIVER))
+for node in client.items(NODES, Node):
+    if CARDS_ANNOTATION in node.metadata.annotations:
+        client.patch_node(node.metadata.name, annotations={CARDS_ANNOTATION: None}, labels=ours)

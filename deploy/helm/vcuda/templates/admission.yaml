@@ -1,0 +1,107 @@
+{{- $admission := .Values.admission }}
+{{- $beside := .Values.scheduler.useClusters -}}
+apiVersion: apps/v1
+kind: {{ ternary "DaemonSet" "Deployment" $beside }}
+metadata:
+  {{- include "vcuda.metadata" (list . "gpu-admission") | nindent 2 }}
+spec:
+  {{- if not $beside }}
+  replicas: {{ $admission.replicas }}
+  {{- end }}
+  selector:
+    matchLabels:
+      {{- include "vcuda.selector" (list . "gpu-admission") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "vcuda.labels" (list . "gpu-admission") | nindent 8 }}
+      {{- if not $beside }}
+      annotations: # kube-scheduler reads its configuration only at start
+        vcuda.io/scheduler-config: {{ include "vcuda.schedulerConfig" . | sha256sum | trunc 16 | quote }}
+      {{- end }}
+    spec:
+      serviceAccountName: gpu-admission
+      priorityClassName: {{ quote $admission.priorityClassName }}
+      {{- include "vcuda.pullSecrets" . | nindent 6 }}
+      nodeSelector:
+        {{- merge (dict "kubernetes.io/os" "linux") $admission.nodeSelector | toYaml | nindent 8 }}
+      {{- if $beside }}
+      hostNetwork: true # each of the cluster's schedulers calls its own host's 127.0.0.1:3456
+      {{- include "vcuda.onNodes" (dict "node-role.kubernetes.io/control-plane" nil "node-role.kubernetes.io/controlplane" nil "node-role.kubernetes.io/master" nil) | nindent 6 }}
+      {{- else }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "vcuda.selector" (list . "gpu-admission") | nindent 14 }}
+      {{- end }}
+      tolerations:
+        {{- toYaml $admission.tolerations | nindent 8 }}
+      containers:
+        - name: gpu-admission
+          {{- include "vcuda.image" . | nindent 10 }}
+          command: [gpu-admission]
+          args:
+            - --address=127.0.0.1:3456
+            - --status-address=:{{ $admission.statusPort }}
+            - --leader-elect # even one replica overlaps with its successor
+            - --lease-namespace={{ .Release.Namespace }}
+            {{- if .Values.webhook.enabled }}
+            - --webhook-address=:{{ .Values.webhook.port }}
+            - --webhook-cert-file=/etc/webhook/tls.crt
+            - --webhook-private-key-file=/etc/webhook/tls.key
+            {{- if not $beside }}
+            - --scheduler-name={{ .Values.scheduler.name }}
+            {{- end }}
+            {{- end }}
+            {{- range $admission.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ $admission.statusPort }}}
+            {{- if .Values.webhook.enabled }}
+            - {name: webhook, containerPort: {{ .Values.webhook.port }}}
+            {{- end }}
+          {{- include "vcuda.probes" "port: metrics" | nindent 10 }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml $admission.resources | nindent 12 }}
+          {{- include "vcuda.unprivileged" . | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- if .Values.webhook.enabled }}
+          volumeMounts:
+            - {name: webhook, mountPath: /etc/webhook, readOnly: true}
+          {{- end }}
+        {{- if not $beside }}
+        - name: kube-scheduler
+          image: {{ include "vcuda.schedulerImage" . | quote }}
+          command: [kube-scheduler]
+          args:
+            - --config=/etc/scheduler/config.yaml
+            - --authentication-skip-lookup # its port serves only probes, which need no client CA
+          {{- include "vcuda.probes" "port: 10259, scheme: HTTPS" | nindent 10 }}
+          resources:
+            {{- toYaml .Values.scheduler.resources | nindent 12 }}
+          {{- include "vcuda.unprivileged" . | nindent 10 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: scheduler, mountPath: /etc/scheduler, readOnly: true}
+        {{- end }}
+      volumes:
+        {{- if .Values.webhook.enabled }}
+        - {name: webhook, secret: {secretName: vcuda-webhook}}
+        {{- end }}
+        {{- if not $beside }}
+        - {name: scheduler, configMap: {name: vcuda-scheduler}}
+        {{- end }}
+---
+# Made here, so that it is removed with the rest and nobody needs the right to create one.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  {{- include "vcuda.metadata" (list . "gpu-admission") | nindent 2 }}

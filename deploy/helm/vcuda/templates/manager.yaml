@@ -1,0 +1,81 @@
+{{- $manager := .Values.manager }}
+{{- $plugins := printf "%s/device-plugins" $manager.kubeletDirectory | clean }}
+{{- /* Any other root keeps its path, since the host's /dev/char links may lead into it. */}}
+{{- $driver := ternary "/host" (clean $manager.driverRoot) (eq (clean $manager.driverRoot) "/") -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "vcuda.metadata" (list . "gpu-manager") | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "vcuda.selector" (list . "gpu-manager") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "vcuda.labels" (list . "gpu-manager") | nindent 8 }}
+    spec:
+      serviceAccountName: gpu-manager
+      priorityClassName: {{ quote $manager.priorityClassName }}
+      hostPID: true # NVML names processes by their PIDs on the host
+      {{- include "vcuda.pullSecrets" . | nindent 6 }}
+      nodeSelector: {kubernetes.io/os: linux}
+      {{- if not .Values.simulate }}
+      {{- include "vcuda.onNodes" $manager.nodeLabels | nindent 6 }}
+      {{- end }}
+      tolerations:
+        {{- toYaml $manager.tolerations | nindent 8 }}
+      containers:
+        - name: gpu-manager
+          {{- include "vcuda.image" . | nindent 10 }}
+          command: [gpu-manager]
+          args:
+            - {{ printf "--device-plugin-path=%s" $plugins | quote }}
+            - {{ printf "--virtual-manager-path=%s" $manager.stateDirectory | quote }}
+            {{- if .Values.simulate }}
+            - {{ printf "--simulate=%s" .Values.simulate | quote }}
+            {{- else }}
+            - {{ printf "--driver-root=%s" $driver | quote }}
+            {{- end }}
+            {{- /* YAML reads a bare `off` as false. */}}
+            - --compute-policy={{ $manager.computePolicy | default "off" }}
+            - --gpushare={{ $manager.gpushare }}
+            - --evict-violators={{ $manager.evictViolators }}
+            - --query-addr=$(POD_IP)
+            {{- range $manager.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: metrics, containerPort: 5678}
+          {{- include "vcuda.probes" "port: metrics" | nindent 10 }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml $manager.resources | nindent 12 }}
+          securityContext:
+            privileged: true # to open the cards, make device nodes and load nvidia-uvm
+            readOnlyRootFilesystem: true
+          terminationMessagePath: /run/termination-log # the default would land in the host's /dev
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            # Under the host's own paths, which the kubelet is handed.
+            - {name: plugins, mountPath: {{ quote $plugins }}}
+            - {name: state, mountPath: {{ quote $manager.stateDirectory }}}
+            - {name: tmp, mountPath: /tmp}
+            {{- if not .Values.simulate }}
+            - {name: dev, mountPath: /dev}
+            - {name: driver, mountPath: {{ quote $driver }}, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
+      volumes:
+        - {name: plugins, hostPath: {path: {{ quote $plugins }}, type: Directory}}
+        - {name: state, hostPath: {path: {{ quote $manager.stateDirectory }}, type: DirectoryOrCreate}}
+        - {name: tmp, emptyDir: {}}
+        {{- if not .Values.simulate }}
+        - {name: dev, hostPath: {path: /dev, type: Directory}}
+        - {name: driver, hostPath: {path: {{ quote $manager.driverRoot }}, type: DirectoryOrCreate}}
+        {{- end }}

@@ -1,0 +1,51 @@
+{{- define "vcuda.managerRules" }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+{{- if .Values.manager.gpushare }}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
+{{- if .Values.manager.evictViolators }}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+{{- end }}
+{{- end }}
+
+{{- define "vcuda.admissionRules" }}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+- {apiGroups: [""], resources: [pods/binding, events], verbs: [create]}
+{{- end }}
+
+{{- define "vcuda.leaseRules" }}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [gpu-admission, vcuda-scheduler]
+  verbs: [get, list, watch, patch, update]
+{{- end }}
+
+{{- /* For the unhealthy-gpu-<node> ConfigMaps. */}}
+{{- $withdrawals := `- {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}` }}
+
+{{- range list "gpu-manager" "gpu-admission" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "vcuda.metadata" (list $ .) | nindent 2 }}
+{{- end }}
+
+{{- $manager := dict "root" . "account" "gpu-manager" "name" "vcuda-manager" }}
+{{- include "vcuda.grant" (merge (dict "rules" (include "vcuda.managerRules" .)) $manager) }}
+{{- if .Values.manager.gpushare }}
+{{- include "vcuda.grant" (merge (dict "rules" $withdrawals "namespace" "kube-system") $manager) }}
+{{- end }}
+
+{{- $admission := dict "root" . "account" "gpu-admission" "name" "vcuda-admission" }}
+{{- include "vcuda.grant" (merge (dict "rules" (include "vcuda.admissionRules" .)) $admission) }}
+{{- include "vcuda.grant" (merge (dict "rules" $withdrawals "namespace" "kube-system") $admission) }}
+{{- include "vcuda.grant" (merge (dict "name" "vcuda-leases" "rules" (include "vcuda.leaseRules" .) "namespace" .Release.Namespace) $admission) }}
+{{- if not .Values.scheduler.useClusters }}
+{{- range list "kube-scheduler" "volume-scheduler" }}
+{{- include "vcuda.grant" (merge (dict "name" (print "vcuda-" .) "role" (print "system:" .)) $admission) }}
+{{- end }}
+{{- end }}

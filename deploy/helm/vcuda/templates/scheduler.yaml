@@ -1,0 +1,37 @@
+{{- define "vcuda.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  resourceNamespace: {{ .Release.Namespace }}
+  resourceName: vcuda-scheduler
+profiles:
+  - schedulerName: {{ quote .Values.scheduler.name }}
+percentageOfNodesToScore: 100
+extenders:
+  - urlPrefix: http://127.0.0.1:3456/scheduler
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    preemptVerb: preempt
+    weight: 1
+    nodeCacheCapable: true
+    managedResources:
+      {{- range include "vcuda.resourceNames" . | fromJsonArray }}
+      - name: {{ . }}
+      {{- end }}
+{{- end }}
+
+{{- if not .Values.scheduler.useClusters -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "vcuda.metadata" (list . "gpu-admission" "vcuda-scheduler") | nindent 2 }}
+data:
+  config.yaml: |
+    {{- include "vcuda.schedulerConfig" . | nindent 4 }}
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  {{- include "vcuda.metadata" (list . "gpu-admission" "vcuda-scheduler") | nindent 2 }}
+{{- end }}

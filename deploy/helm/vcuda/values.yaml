@@ -1,0 +1,68 @@
+image:
+  repository: localhost/vcuda
+  tag: "" # the chart's version
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names of Secrets
+
+# Simulated cards on every node, such as 2x16GiB, for a cluster with no GPU.
+simulate: ""
+
+manager:
+  # Directories on the host.
+  stateDirectory: /etc/gpu-manager/vm
+  kubeletDirectory: /var/lib/kubelet # the one that holds device-plugins/
+  driverRoot: / # the GPU Operator's is /run/nvidia/driver, GKE's /home/kubernetes/bin/nvidia
+  gpushare: false # offer aliyun.com/gpu-mem as well
+  computePolicy: turns # or cap, or off
+  evictViolators: false
+  extraArgs: []
+  # It runs on nodes that have any one of these labels.
+  nodeLabels:
+    nvidia-device-enable: enable
+    gpushare: "true"
+    feature.node.kubernetes.io/pci-10de.present: "true"
+    feature.node.kubernetes.io/pci-0300_10de.present: "true"
+    feature.node.kubernetes.io/pci-0302_10de.present: "true"
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+    - {key: node-role.kubernetes.io/controlplane, operator: Exists}
+    - {key: node-role.kubernetes.io/master, operator: Exists}
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+
+admission:
+  replicas: 1 # beside the cluster's own scheduler there is one on each control-plane node instead
+  extraArgs: []
+  statusPort: 3458
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+    - {key: node-role.kubernetes.io/controlplane, operator: Exists}
+    - {key: node-role.kubernetes.io/etcd, operator: Exists}
+    - {key: node-role.kubernetes.io/master, operator: Exists}
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+
+scheduler:
+  # true: no kube-scheduler of ours. Configure the cluster's with deploy/scheduler-config.yaml.
+  useClusters: false
+  name: vcuda-scheduler
+  image:
+    repository: "" # that of the cluster's own kube-scheduler pods, where they can be seen
+    tag: "" # the cluster's version
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+webhook:
+  enabled: true
+  port: 8443
+
+monitoring:
+  serviceMonitor: false # needs the Prometheus Operator
+  alerts: false # a PrometheusRule; needs the Prometheus Operator
+  dashboard: false # a ConfigMap for Grafana's sidecar
+  labels: {} # for the first two, if your Prometheus selects them by label

@@ -1,0 +1,127 @@
+"""What the chart renders. tests/e2e/test_chart.py installs it."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import vcuda
+from admission import main as admission
+from manager.settings import parse_settings
+from tests.deploy.tools import ALERTS, CHART, DEPLOY, ROOT, documents, helm, program
+from vcuda.doctor.node import SELECTING_LABELS
+from vcuda.pages import ComputePolicy
+
+REPOSITORY = "--set=scheduler.image.repository=localhost/kube-scheduler"
+
+
+def render(*flags, **values):
+    text = helm("template", CHART, "--namespace=gpus", REPOSITORY, *flags, values=values)
+    return {(one["kind"], one["metadata"]["name"]): one for one in documents(text)}
+
+
+def pod_of(objects, name):
+    found = objects.get(("Deployment", name)) or objects["DaemonSet", name]
+    return found["spec"]["template"]["spec"]
+
+
+@pytest.fixture(scope="module")
+def stock():
+    return render("--kube-version=v1.33.4-gke.1100")
+
+
+def test_generated_files_are_in_step(tmp_path):
+    copy = shutil.copytree(DEPLOY, tmp_path / "deploy")
+    (tmp_path / "vcuda").symlink_to(ROOT / "vcuda")
+    path = f"{program('helm').parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run([copy / "render"], env=os.environ | {"PATH": path}, check=True)
+    for name in ("manifests/vcuda.yaml", "helm/vcuda/Chart.yaml"):
+        assert (copy / name).read_text() == (DEPLOY / name).read_text(), "run deploy/render"
+
+
+def test_tags_follow_the_package_and_the_cluster(stock):
+    ours, scheduler = pod_of(stock, "gpu-admission")["containers"]
+    (manager,) = pod_of(stock, "gpu-manager")["containers"]
+    assert ours["image"] == manager["image"] == f"localhost/vcuda:{vcuda.__version__}"
+    assert scheduler["image"] == "localhost/kube-scheduler:v1.33.4"
+
+
+def test_our_scheduler_has_the_recommended_extender(stock):
+    (ours,) = documents(stock["ConfigMap", "vcuda-scheduler"]["data"]["config.yaml"])
+    (recommended,) = documents((DEPLOY / "scheduler-config.yaml").read_text())
+    for key in ("extenders", "percentageOfNodesToScore"):
+        assert ours[key] == recommended[key]
+
+
+def test_the_doctor_knows_the_labels_that_the_chart_selects(stock):
+    affinity = pod_of(stock, "gpu-manager")["affinity"]["nodeAffinity"]
+    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    selected = {one["key"]: one["values"][0] for term in terms for one in term["matchExpressions"]}
+    assert selected == SELECTING_LABELS
+
+
+def test_no_role_has_a_wildcard_or_may_delete_or_read_secrets(stock):
+    rules = [rule for one in stock.values() for rule in one.get("rules", ())]
+    words = {word for rule in rules for key in ("resources", "verbs") for word in rule[key]}
+    assert "pods/binding" in words
+    assert not words & {"*", "delete", "secrets", "pods/eviction", "nodes/status", "pods/exec"}
+
+
+def test_the_webhook_fails_open_and_leaves_our_namespace_alone(stock):
+    for webhook in stock["MutatingWebhookConfiguration", "vcuda"]["webhooks"]:
+        assert webhook["failurePolicy"] == "Ignore"
+        (rule,) = webhook["namespaceSelector"]["matchExpressions"]
+        assert (rule["operator"], rule["values"]) == ("NotIn", ["gpus"])
+    old = render("--kube-version=v1.27.0")["MutatingWebhookConfiguration", "vcuda"]
+    assert "matchConditions" not in old["webhooks"][0]
+
+
+@pytest.mark.parametrize(("root", "seen"), [("/", "/host"), ("/opt/a: b/", "/opt/a: b")])
+def test_the_daemons_accept_the_flags_that_values_make(root, seen):
+    directories = {"driverRoot": root, "stateDirectory": "/s #1", "kubeletDirectory": "/k"}
+    switches = {"gpushare": True, "evictViolators": True, "computePolicy": False}
+    objects = render(manager=directories | switches, image={"pullSecrets": ["a", "b"]})
+    spec = pod_of(objects, "gpu-manager")
+    (manager,) = spec["containers"]
+    settings = parse_settings(manager["args"])
+    paths = settings.driver_root, settings.state_directory, settings.plugin_directory
+    assert [*map(str, paths)] == [seen, "/s #1", "/k/device-plugins"]
+    assert {*map(str, paths), "/dev"} < {mount["mountPath"] for mount in manager["volumeMounts"]}
+    assert settings.gpushare and settings.evict_violators
+    assert settings.compute_policy is ComputePolicy.OFF
+    assert spec["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    granted = [rule["resources"] for rule in objects["ClusterRole", "vcuda-manager"]["rules"]]
+    assert ["pods/eviction"] in granted
+    options = admission._parser().parse(pod_of(objects, "gpu-admission")["containers"][0]["args"])
+    assert (options.lease_namespace, options.scheduler_name) == ("gpus", "vcuda-scheduler")
+
+
+def test_monitoring_objects_carry_the_shipped_files():
+    wanted = dict.fromkeys(("serviceMonitor", "alerts", "dashboard"), True)
+    objects = render(monitoring=wanted | {"labels": {"release": "mine"}})
+    assert [objects["PrometheusRule", "vcuda"]["spec"]] == documents(ALERTS.read_text())
+    shown = objects["ConfigMap", "vcuda-dashboard"]["data"]["vcuda.json"]
+    assert shown == (CHART / "files" / "dashboard.json").read_text()
+    monitor = objects["ServiceMonitor", "vcuda"]
+    assert monitor["metadata"]["labels"]["release"] == "mine"
+    for name in ("gpu-manager", "gpu-admission"):
+        service = objects["Service", name]
+        selector = monitor["spec"]["selector"]["matchLabels"]
+        assert selector.items() <= service["metadata"]["labels"].items()
+        assert service["spec"]["ports"][0]["name"] == monitor["spec"]["endpoints"][0]["port"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["-n=gpus"], "--set scheduler.image.repository="),
+        (["-n=default", REPOSITORY], "--namespace vcuda"),
+        (["-n=gpus", REPOSITORY, "--set=simulate=two"], "simulate"),
+        (["-n=gpus", REPOSITORY, "--set=simulated=2x16GiB"], "simulated"),
+        (["-n=gpus", REPOSITORY, "--set=manager.stateDirectory=here"], "stateDirectory"),
+        (["-n=gpus", REPOSITORY, "--set=scheduler.name=default-scheduler"], "scheduler/name"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(flags, complaint):
+    assert complaint in helm("template", CHART, *flags, succeeds=False)
