@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: venv native demo test lint e2e bench clean
+.PHONY: venv native demo test lint e2e image chaos bench clean
 
 venv: .venv/installed
 
@@ -26,7 +26,14 @@ test: venv native
 	.venv/bin/pytest
 
 e2e: venv native
+	tests/deploy/prepare image
 	tests/e2e/run
+
+image:
+	deploy/build-image
+
+chaos: venv native
+	tests/e2e/run --exec python -m tests.e2e.chaos $(CHAOS)
 
 bench: venv native
 	set -e; for name in $(BENCHMARKS); do .venv/bin/python -m benchmarks.$$name; done
