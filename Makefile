@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: venv native demo test lint e2e image chaos bench clean
+.PHONY: venv native demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
 
 venv: .venv/installed
 
@@ -23,7 +23,27 @@ demo: venv native
 	.venv/bin/python -m manager.demo
 
 test: venv native
-	.venv/bin/pytest
+	.venv/bin/pytest --quiet --numprocesses 2 --dist worksteal
+
+lint: venv native
+	.ci/lint
+
+sanitize: venv native
+	.venv/bin/python -m tests.native.sanitize --numprocesses 2
+
+.tools/pytorch/installed:
+	$(PYTHON) -m venv .tools/pytorch
+	.tools/pytorch/bin/pip install --quiet torch==2.14.1 numpy
+	touch $@
+
+test-pytorch: venv native .tools/pytorch/installed
+	PYTORCH_PYTHON=$(CURDIR)/.tools/pytorch/bin/python .venv/bin/pytest tests/pytorch
+
+test-install: venv
+	.venv/bin/pytest tests/install
+
+gpu-check: venv native
+	.venv/bin/pytest tests/gpu
 
 e2e: venv native
 	tests/deploy/prepare image

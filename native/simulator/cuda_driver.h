@@ -21,11 +21,13 @@ struct export {
     const char *name;
     void *address;
 };
-#define API(name, ...)                                                                             \
-    EXPORT CUresult name(__VA_ARGS__);                                                             \
+#define LISTED(name, function)                                                                     \
     __attribute__((used, retain,                                                                   \
                    section("driver_exports"))) static struct export export_##name = {              \
-        #name, (void *)name};                                                                      \
+        #name, (void *)function}
+#define API(name, ...)                                                                             \
+    EXPORT CUresult name(__VA_ARGS__);                                                             \
+    LISTED(name, name);                                                                            \
     CUresult name(__VA_ARGS__)
 
 /* Defines the form of `name` in which stream 0 is the calling thread's own. */

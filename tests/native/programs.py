@@ -1,7 +1,6 @@
 """Building small C programs with the compiler that builds the library, and looking into them."""
 
 import platform
-import re
 import subprocess
 import sys
 
@@ -27,8 +26,3 @@ def symbols(path):
         table = [s for s in ELFFile(file).get_section_by_name(".dynsym").iter_symbols() if s.name]
     imported = {symbol.name for symbol in table if symbol["st_shndx"] == "SHN_UNDEF"}
     return {symbol.name for symbol in table} - imported, imported
-
-
-def plain_name(export):
-    """What cuGetProcAddress calls it."""
-    return re.sub(r"(_v\d)?(_pt[sd][sz])?$", "", export)

@@ -23,9 +23,9 @@ from vcuda.tenants import TENANT_VARIABLE, Tenant
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60
-# A directory that sanitize.py has built: the libraries to test, and the runtime that they need.
-SANITIZED = os.environ.get("VCUDA_SANITIZED")
-PRELOAD = f"{SANITIZED}/runtime.so {SANITIZED}/libvcuda.so" if SANITIZED else str(native.INTERPOSER)
+# From sanitize.py: a directory of libraries to test, and the runtime that they need.
+SANITIZED, _, RUNTIME = os.environ.get("VCUDA_SANITIZED", "").partition(":")
+PRELOAD = f"{RUNTIME} {SANITIZED}/libvcuda.so" if SANITIZED else str(native.INTERPOSER)
 
 
 class Process:
@@ -130,7 +130,7 @@ class Node(contextlib.AbstractContextManager):
         self.variables = self.simulator.environment()
         if SANITIZED:
             beside = shutil.copytree(f"{SANITIZED}/simulator", directory / "simulator/sanitized")
-            self.variables = {"LD_LIBRARY_PATH": str(beside), "LD_PRELOAD": PRELOAD.split()[0]}
+            self.variables = {"LD_LIBRARY_PATH": str(beside), "LD_PRELOAD": RUNTIME}
         self.uuids = [card.uuid for card in self.simulator.counts()]
         self.processes, self.numbers = [], itertools.count()
 

@@ -13,8 +13,12 @@ from native import build
 RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 # The runtime calls dlsym before it is ready to be called back.
 BEFORE_THE_RUNTIME = {"doors.c", "real_dlsym.c"}
-# These two load the library as it is shipped, beside other C libraries and NVIDIA's own.
-LEFT_OUT = ("--ignore=tests/native/test_loading.py", "--ignore=tests/native/test_real_driver.py")
+# Left out: tests of the library as it is shipped, and those that need a process to be quick, quiet
+# or one of hundreds.
+CHOSEN = (
+    "not (test_loading or test_real_driver or test_headers or never_woken or killed_at_any"
+    " or two_hundred or 100000 or whatever_the_card or every_way)"
+)
 
 
 def link(sanitizers, output, sources, *flags):
@@ -40,17 +44,16 @@ def passes(sanitizers, directory, words):
     runtime = subprocess.check_output(
         ["gcc", f"-print-file-name={RUNTIMES[sanitizers]}"], text=True
     )
-    (directory / "runtime.so").symlink_to(runtime.strip())
     log = f"log_path={directory}/report"
     environment = {
         **os.environ,
-        "VCUDA_SANITIZED": str(directory),
+        "VCUDA_SANITIZED": f"{directory}:{runtime.strip()}",
         "ASAN_OPTIONS": f"{log} detect_leaks=0",  # Python keeps much until it exits
         "UBSAN_OPTIONS": f"{log} halt_on_error=1 print_stacktrace=1",
         "TSAN_OPTIONS": f"{log} die_after_fork=0 report_thread_leaks=0 report_signal_unsafe=0",
     }
     # ThreadSanitizer cannot cope with every random address layout.
-    pytest = ["setarch", "-R", sys.executable, "-m", "pytest", "-q", "tests/native", *LEFT_OUT]
+    pytest = ["setarch", "-R", sys.executable, "-m", "pytest", "-q", "tests/native", "-k", CHOSEN]
     status = subprocess.run([*pytest, *words], env=environment, check=False).returncode
     reports = sorted(directory.glob("report.*"))
     for report in reports:

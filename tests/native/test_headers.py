@@ -10,7 +10,8 @@ import pytest
 
 import native
 from native import build
-from tests.native.programs import plain_name, symbols
+from tests.native.addresses import plain_name
+from tests.native.programs import symbols
 
 TELLING = re.compile(
     "Alloc|Create|Launch|Load|Instantiate|Upload|Memcpy|Memset|Cpy|Import|Map|Bind|Retain|Open"

@@ -9,6 +9,7 @@ from tests.native import loads
 from tests.native.checks import CONTEXT, code_of, eventually
 from tests.native.loads import MS
 from tests.native.programs import compile_c
+from tests.native.rig import RUNTIME
 from vcuda.cuda import CudaError
 from vcuda.errors import UserError
 from vcuda.simulator import parse_cards
@@ -114,7 +115,7 @@ def test_preloading_does_not_change_what_cugetprocaddress_answers(node, tmp_path
         return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(address.value)(0)
 
     rival = compile_c(tmp_path / "rival.so", "int cuInit(void) { return 77; }", "-shared", "-fPIC")
-    assert node.unlimited().start(LD_PRELOAD=str(rival)).run(found_result) == 0
+    assert node.unlimited().start(LD_PRELOAD=f"{RUNTIME} {rival}").run(found_result) == 0
 
 
 def test_cards_are_described_by_count_and_size():

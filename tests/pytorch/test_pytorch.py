@@ -1,0 +1,54 @@
+"""Unmodified PyTorch on the simulated card: `make test-pytorch`."""
+
+import json
+import os
+import subprocess
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+from tests.native.checks import CONTEXT
+from tests.native.programs import compile_c, symbols
+from tests.native.rig import Node
+from vcuda.sizes import GIB, MIB
+
+HERE = Path(__file__).parent
+CAP = 2 * GIB
+NOT_SUPPORTED = 801
+
+
+@pytest.fixture(scope="module")
+def runtime(tmp_path_factory):
+    """runtime.c, with every other export of NVIDIA's runtime answering `not supported`."""
+    directory, wheel = tmp_path_factory.mktemp("runtime"), distribution("nvidia-cuda-runtime")
+    real = next(wheel.locate_file(file) for file in wheel.files if file.name == "libcudart.so.13")
+    names = [name for name in symbols(real)[0] if name.isidentifier()]
+    stub = "__attribute__((weak)) int {}(void) {{ return {}; }}\n"
+    (directory / "rest.c").write_text("".join(stub.format(n, NOT_SUPPORTED) for n in names))
+    (directory / "versions").write_text(f"{real.name} {{ global: *; }};")
+    flags = (f"-Wl,--version-script={directory}/versions", f"-Wl,-soname,{real.name}")
+    sources = (HERE / "runtime.c", directory / "rest.c")
+    return compile_c(directory / real.name, *sources, "-shared", "-fPIC", *flags)
+
+
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
+def test_pytorch_sees_the_cap_is_refused_at_it_and_keeps_to_its_share(tmp_path, runtime, allocator):
+    with Node(tmp_path, "2x16GiB") as node:
+        guest = node.tenant(30, CAP, cards=(1,))
+        environment = guest.environment(PYTORCH_CUDA_ALLOC_CONF=allocator)
+        environment["LD_PRELOAD"] += f" {runtime}"
+        command = [os.environ["PYTORCH_PYTHON"], HERE / "program.py"]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as child:
+            guest.pids.append(child.pid)
+            try:
+                seen = json.loads(child.stdout.readline())
+                (share,) = node.shares([guest], 3, card=1)
+            finally:
+                child.kill()
+        assert (seen["cards"], seen["totals"]) == (1, [CAP, CAP])
+        assert seen["backend"] == ("cudaMallocAsync" if "Async" in allocator else "native")
+        assert CAP - CONTEXT - 132 * MIB < seen["granted"] <= CAP - CONTEXT
+        assert "2.00 GiB" in seen["error"]
+        assert node.simulator.counts()[1].peak_memory <= CAP
+        assert share == pytest.approx(30, abs=3)
