@@ -14,6 +14,7 @@ from tests.fakes.apiserver import ApiServer, StatusError
 from vcuda import main
 from vcuda.doctor import driver, scheduler
 from vcuda.doctor.findings import Verdict
+from vcuda.placement.node import NO_CARD_ACCEPTED
 from vcuda.simulator import Simulator
 
 MANAGER = "import ctypes, sys; ctypes.CDLL(sys.argv[2]); import socket; "
@@ -143,7 +144,7 @@ def said(reason, message):
 @pytest.mark.parametrize(
     ("answer", "text"),
     [
-        (said("Unschedulable", "1 accepts no card in the cluster"), "ok theirs asked the extender"),
+        (said("Unschedulable", f"1 {NO_CARD_ACCEPTED}."), "ok theirs asked the extender"),
         ({"spec": {"nodeName": "a"}}, "FAILED theirs placed a test pod without asking"),
         (
             said("SchedulerError", "refused\x1b[2J"),

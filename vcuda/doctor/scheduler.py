@@ -15,9 +15,9 @@ from vcuda.doctor.findings import Finding, failed, ok, unknown, warning
 from vcuda.doctor.node import allocatable
 from vcuda.kube import ApiError, Client, Node, Pod
 from vcuda.kube.client import PODS, UNFINISHED, pod_path, pods_path
+from vcuda.placement.node import NO_CARD_ACCEPTED
 
 PATIENCE_SECONDS = 30  # longer than a replica takes to inherit both leases
-EXTENDERS_REFUSAL = "accepts no card"
 WIRE_IT = (
     "see that the chart's webhook is installed and gpu-admission is ready, or give your pods "
     "its schedulerName (here: --scheduler-name); the cluster's own scheduler needs "
@@ -55,7 +55,7 @@ def _follow(client: Client, probe: Pod) -> Finding:
         said = " ".join(c.message for c in probe.status.conditions if c.type == "PodScheduled")
         if probe.spec.node_name:
             return failed(f"{name} placed a test pod without asking the extender", WIRE_IT)
-        if EXTENDERS_REFUSAL in said:
+        if NO_CARD_ACCEPTED in said:
             return ok(f"{name} asked the extender about a test pod")
         if time.monotonic() > deadline:
             break

@@ -22,6 +22,7 @@ from vcuda.sizes import format_size
 # counted once, and takes a few microseconds.
 MAX_STEPS_PER_NODE = 20_000
 NO_CARDS = "no GPU device"
+NO_CARD_ACCEPTED = "no card is of a model or UUID that the pod accepts"
 
 Used = Mapping[int, Usage]
 """What other pods hold, by minor."""
@@ -171,7 +172,7 @@ def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
     if not cards:
         return NO_CARDS
     if not any(request.selector.accepts(card) for card in cards):
-        return "no card is of a model or UUID that the pod accepts"
+        return NO_CARD_ACCEPTED
     if not usable:
         return "every card that the pod accepts is unhealthy"
     for container in request.merged().containers:
