@@ -1,6 +1,7 @@
 """Building small C programs with the compiler that builds the library, and looking into them."""
 
 import platform
+import re
 import subprocess
 import sys
 
@@ -26,3 +27,12 @@ def symbols(path):
         table = [s for s in ELFFile(file).get_section_by_name(".dynsym").iter_symbols() if s.name]
     imported = {symbol.name for symbol in table if symbol["st_shndx"] == "SHN_UNDEF"}
     return {symbol.name for symbol in table} - imported, imported
+
+
+def glibc_versions(path):
+    with path.open("rb") as file:
+        needs = ELFFile(file).get_section_by_name(".gnu.version_r")
+        names = [
+            v.name for _, versions in (needs.iter_versions() if needs else []) for v in versions
+        ]
+    return [tuple(map(int, re.findall(r"\d+", name))) for name in names]

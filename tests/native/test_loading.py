@@ -11,7 +11,7 @@ from elftools.elf.elffile import ELFFile
 import native
 from native import build
 from tests.native.checks import room_is
-from tests.native.programs import compile_c, symbols
+from tests.native.programs import compile_c, glibc_versions, symbols
 from vcuda.cuda import CudaError, Door
 from vcuda.sizes import GIB, MIB
 
@@ -45,13 +45,6 @@ void look_up(void) {
 def output_of(*command, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     return done.returncode, done.stdout, done.stderr
-
-
-def glibc_versions(path):
-    with path.open("rb") as file:
-        needs = ELFFile(file).get_section_by_name(".gnu.version_r").iter_versions()
-        names = [version.name for _, versions in needs for version in versions]
-    return [tuple(map(int, re.findall(r"\d+", name))) for name in names]
 
 
 def lookup_program(directory, **target):

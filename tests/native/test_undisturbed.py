@@ -112,14 +112,39 @@ def test_a_host_callback_may_wait_for_later_launches_and_is_not_charged(node):
         for _ in range(10):
             launch()
         program.driver.call("cuLaunchHostFunc", 0, callback, 0)
-        for _ in range(50):
+        for _ in range(500):
             launch()
         launched.set()
         program.driver.call("cuCtxSynchronize")
 
     guest = node.tenant(50)
-    guest.open(kernels=True).run(launch_behind_callback)
-    assert 3 * MS < guest.tenant.usage()[0].busy_ns < 60 * MS
+    guest.open(kernels=True).begin(launch_behind_callback).result(10)
+    assert 10 * MS < guest.tenant.usage()[0].busy_ns < 100 * MS
+
+
+def test_a_thread_stuck_on_a_full_stream_does_not_keep_another_from_launching(node):
+    def fill_stream_then_release_it(program):
+        first, second = streams(program, 2)
+        launch = loads.kernel(program, US, first)
+
+        def fill():
+            program.driver.call("cuCtxSetCurrent", program.context)
+            for _ in range(2000):
+                launch()
+
+        fill()
+        # During any capture each launch is timed singly, so most commands are our events.
+        program.driver.call("cuStreamBeginCapture_v2", streams(program, 1)[0], RELAXED)
+        loads.meeting(program, 0, 2, first)()
+        filler = threading.Thread(target=fill)
+        filler.start()
+        filler.join(2)
+        stuck = filler.is_alive()
+        loads.meeting(program, 0, 2, second)()
+        filler.join()
+        return stuck
+
+    assert node.tenant(90).open(kernels=True).begin(fill_stream_then_release_it).result(30)
 
 
 def test_streams_and_contexts_can_be_destroyed_with_work_in_flight(process):

@@ -23,7 +23,7 @@ bool is_sliced(int card) {
 }
 
 int64_t share_paid_at(int card) {
-    return PEEK(tenant.cards[card].share_paid_at);
+    return most(PEEK(tenant.cards[card].share_paid_at), 0);
 }
 
 int64_t limit_paid_at(int card) {

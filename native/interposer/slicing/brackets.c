@@ -6,6 +6,9 @@
 
 /* Only a kernel timed alone tells its own length. */
 #define ONE_SINGLE_IN 8
+/* A stream holds about 1,000 commands. Past that, recording an event would block with the lane
+ * locked, so launches this far back are charged their prediction. */
+#define DEEPEST_QUEUE 768
 #define OLDEST_BATCH (5 * MILLISECOND)
 #define FIRST_PATIENCE (100 * MILLISECOND)
 #define LAST_PATIENCE SECOND
@@ -26,12 +29,17 @@ static void debit(struct bracket *bracket, int64_t total, int64_t now) {
 
 static struct bracket *begin(struct lane *lane, const struct launch *launch, struct permit permit,
                              bool batch) {
-    struct bracket *bracket = take(lane), **link = &lane->in_flight, *ahead = NULL;
+    struct bracket **link = &lane->in_flight, *ahead = NULL;
+    uint32_t queued = 0;
+    for (; *link; link = &(*link)->next) {
+        if ((*link)->first.queue == launch->queue) {
+            ahead = *link;
+            queued += PEEK(ahead->tally.launches) + 2;
+        }
+    }
+    struct bracket *bracket = queued < DEEPEST_QUEUE ? take(lane) : NULL;
     if (!bracket)
         return NULL;
-    for (; *link; link = &(*link)->next)
-        if ((*link)->first.queue == launch->queue)
-            ahead = *link;
     CUevent start = timer_record(launch->context, launch->stream);
     int64_t now = clock_now();
     /* Not the tally, which a thread that has yet to notice an earlier closing may be reading. */
@@ -45,6 +53,8 @@ static struct bracket *begin(struct lane *lane, const struct launch *launch, str
     bracket->gapless = !batch && ahead;
     bracket->opened_at = bracket->quiet_since = now;
     bracket->began_at = !ahead || ahead->stale ? now : 0;
+    bracket->patience = ahead && ahead->stale ? ahead->patience : FIRST_PATIENCE;
+    bracket->stale = bracket->blocked = ahead && ahead->blocked && launch->known;
     bracket->launches_seen = 1;
     bracket->ahead = ahead;
     if (ahead)
@@ -69,10 +79,12 @@ struct bracket *bracket_open(struct lane *lane, const struct launch *launch, str
             bracket_close(empty, true, empty->opened_at);
     }
     struct bracket *bracket = begin(lane, launch, permit, batch);
-    if (!bracket)
+    if (!bracket) {
         balance_charge(lane->card, launch->typical, permit.burst, clock_now());
-    else if (bracket->ahead && !PEEK(bracket->ahead->tally.launches))
+        lane->turn.ends_at -= launch->typical;
+    } else if (bracket->ahead && !PEEK(bracket->ahead->tally.launches)) {
         bracket->gapless = bracket->gapless && bracket->ahead->gapless;
+    }
     return bracket;
 }
 
@@ -89,6 +101,8 @@ void bracket_close(struct bracket *bracket, bool by_owner, int64_t now) {
     }
     bracket->state = CLOSED;
     bracket->closed_at = now;
+    if (bracket->stale) /* it is outside the window, so it uses up the turn instead */
+        bracket->lane->turn.ends_at -= PEEK(bracket->tally.predicted);
     bracket->lane->launched_at =
         most(bracket->lane->launched_at, by_owner ? now : bracket->quiet_since);
     debit(bracket, most(PEEK(bracket->tally.predicted), bracket->debited), now);
@@ -122,6 +136,8 @@ static void settle(struct bracket **link, int64_t now) {
     }
     debit(bracket, work, now);
     __atomic_add_fetch(&tenant.cards[lane->card].busy_ns, work, __ATOMIC_RELAXED);
+    for (struct bracket *later = bracket->behind; later && later->blocked; later = later->behind)
+        later->blocked = false;
     if (bracket->behind) {
         bracket->behind->ahead = NULL;
         int64_t ended_at = most(bracket->began_at + elapsed, bracket->pending_at);
@@ -129,7 +145,6 @@ static void settle(struct bracket **link, int64_t now) {
     }
     if (!bracket->stale)
         lane->idle_since = now;
-    lane->stale_count -= bracket->stale;
     timer_recycle(bracket->first.context, bracket->start);
     timer_recycle(bracket->first.context, bracket->end);
     *link = bracket->next;
@@ -153,18 +168,24 @@ static bool has_finished(struct bracket *bracket, int64_t now) {
 /* A persistent kernel never ends, and another may be waiting for a launch that we hold back. */
 static void give_up_if_stale(struct bracket *bracket, int64_t now) {
     struct lane *lane = bracket->lane;
-    int64_t patience =
-        2 * PEEK(bracket->tally.predicted) + (FIRST_PATIENCE << least(lane->stale_count, 4));
+    int64_t waited = now - bracket->began_at;
     if (bracket->stale || !bracket->began_at ||
-        now - bracket->began_at < least(patience, LAST_PATIENCE))
+        waited < least(2 * PEEK(bracket->tally.predicted) + bracket->patience, LAST_PATIENCE))
         return;
-    bracket->stale = true;
-    lane->stale_count++;
+    const struct bracket *front = bracket;
+    while (front->ahead)
+        front = front->ahead;
+    bool blocked = front->start && DRIVER(cuEventQuery, front->start) == CUDA_ERROR_NOT_READY;
     lane->idle_since = lane->forced_at = now;
-    lane->turn.work += bracket->permit.brief ? 0 : now - bracket->began_at;
-    debit(bracket, most(now - bracket->began_at, bracket->debited), now);
-    if (bracket->behind)
-        bracket->behind->began_at = now;
+    if (!blocked) {
+        lane->turn.work += bracket->permit.brief ? 0 : waited;
+        debit(bracket, most(waited, bracket->debited), now);
+    }
+    for (int64_t patience = 2 * bracket->patience; bracket; bracket = bracket->behind) {
+        bracket->stale = true;
+        bracket->blocked = blocked;
+        bracket->patience = least(patience, LAST_PATIENCE);
+    }
 }
 
 void brackets_collect(struct lane *lane, int64_t now) {
@@ -195,7 +216,9 @@ void brackets_survey(struct lane *lane, int64_t now) {
         if (!bracket->began_at)
             continue;
         began_at = least(began_at, bracket->began_at);
-        flight.next_end = least(flight.next_end, bracket->began_at + predicted);
+        /* An untimed kernel is most likely short. */
+        flight.next_end =
+            least(flight.next_end, bracket->began_at + (bracket->first.known ? predicted : 0));
         flight.overdue |= bracket->state == CLOSED && !bracket->permit.forced &&
                           bracket->pending_at - bracket->began_at > 2 * predicted + LONGEST_NAP;
     }

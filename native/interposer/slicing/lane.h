@@ -39,6 +39,8 @@ struct bracket {
     bool batch, failed;
     bool gapless; /* earlier work kept the stream busy until all of it was launched */
     bool stale;   /* it has taken so long that nothing waits for it any more */
+    bool blocked; /* stale, because its stream is waiting for something other than our work */
+    int64_t patience;
     int64_t opened_at, closed_at;
     int64_t began_at;   /* on the card, as far as we can tell; 0 while it is behind other work */
     int64_t pending_at; /* when it was last seen unfinished */
@@ -89,7 +91,7 @@ struct lane {
     struct context *poller_context;
 
     struct bracket *in_flight, *spare;
-    int brackets_made, stale_count;
+    int brackets_made;
     unsigned opened, singles_owed;
     struct flight flight;
     int64_t collected_at, launched_at, idle_since, forced_at, throttled_until;
