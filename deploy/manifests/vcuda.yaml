@@ -5,6 +5,25 @@ metadata:
   name: vcuda
   labels: {pod-security.kubernetes.io/enforce: privileged}
 ---
+# Source: vcuda/templates/quota.yaml
+# GKE admits the critical priority classes only to a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: vcuda-critical-pods
+  namespace: vcuda
+  labels:
+    app.kubernetes.io/name: vcuda-critical-pods
+    app.kubernetes.io/part-of: vcuda
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  hard: {pods: 10k}
+  scopeSelector:
+    matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values: [system-node-critical, system-cluster-critical]
+---
 # Source: vcuda/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount

@@ -1,0 +1,1 @@
+"""Pods come and go on the real cluster while its parts are killed. See docs/chaos.md."""

@@ -1,0 +1,227 @@
+"""Judges a run by the cards' own counts, /proc and the API server, never by the product's books."""
+
+import json
+import threading
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+import yaml
+
+from tests.e2e.chaos import specs
+from tests.e2e.harness import PODS
+from vcuda.simulator import Model
+
+LOOK_SECONDS = 0.2
+WINDOW_NS = 4_000_000_000
+# Wide, since tenants compete for the CPU here. tests/native judges the accuracy of shares.
+LEAST_OF_SHARE = 0.25
+POINTS_OVER_CEILING = 10
+# A module's size is known only once the driver has loaded it, and each tenant loads one last.
+MODULE = Model().module_bytes
+# While no manager can measure a context, the library charges an estimate that errs high.
+OVERESTIMATE = 64 * specs.MIB
+
+
+class Checker:
+    def __init__(self, cluster, simulator):
+        self.violations = {}  # a description, by kind and subject
+        self.checks = Counter()  # how often each rule had something to judge
+        self.shares = []  # in each window, the part of its share that a container got
+        self.pods = {}  # those that exist, by UID
+        self.last_seen = {}  # all that ever did
+        self._cluster = cluster
+        self._simulator = simulator
+        card = simulator.counts()[0]
+        self._size = card.total - card.reserved
+        self._extenders_choice = {}
+        self._owners = {}  # by PID: pod UID and container
+        self._reached = defaultdict(set)  # by owner: minors that it used, or had a node for
+        self._windows = {}
+        self._done = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._repeat, args=(step,), daemon=True)
+            for step in (self._follow_pods, self._look_at_cards)
+        ]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        for thread in self._threads:
+            thread.join()
+
+    def report(self, kind, subject, text):
+        if (kind, subject) not in self.violations:
+            self.violations[kind, subject] = text
+            print(f"{time.strftime('%T')} VIOLATION {kind}: {subject} {text}", flush=True)
+
+    def _repeat(self, step):
+        while not self._done.wait(LOOK_SECONDS):
+            try:
+                step()
+            except requests.RequestException:
+                pass  # the API server is down
+            except Exception as error:
+                self.report("checker", step.__name__, f"failed: {error!r}")
+
+    # The API server
+
+    def _follow_pods(self):
+        """Each event leaves `pods` as it really was at one revision."""
+        listing = self._cluster.get(PODS)
+        self.pods = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
+        self.last_seen |= self.pods
+        version = listing["metadata"]["resourceVersion"]
+        config = yaml.safe_load(self._cluster.kubeconfig.read_text())
+        server = config["clusters"][0]["cluster"]
+        while not self._done.is_set():
+            with requests.get(
+                f"{server['server']}{PODS}?watch=1&timeoutSeconds=2&resourceVersion={version}",
+                headers={"Authorization": f"Bearer {config['users'][0]['user']['token']}"},
+                verify=server["certificate-authority"],
+                stream=True,
+                timeout=30,
+            ) as stream:
+                if not stream.ok:
+                    return
+                for event in map(json.loads, stream.iter_lines(chunk_size=None)):
+                    if event["type"] == "ERROR":
+                        return
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    self._take(event["type"], event["object"])
+
+    def _take(self, change, pod):
+        uid = pod["metadata"]["uid"]
+        before = self.pods.get(uid)
+        if before and not before["spec"].get("nodeName") and pod["spec"].get("nodeName"):
+            self._extenders_choice[uid] = specs.record(pod)
+        self.last_seen[uid] = pod
+        pods = self.pods | {uid: pod}
+        if change == "DELETED":
+            del pods[uid]
+        self.pods = pods
+        holding = [pod for pod in pods.values() if specs.holds_cards(pod)]
+        # Apart: the node may place a pod in room that the extender is promising at that moment.
+        # It then keeps the later pod waiting.
+        self._check_booking("the node", filter(specs.is_confirmed, holding))
+        chosen = self._extenders_choice
+        self._check_booking(
+            "the extender",
+            (pod for pod in holding if specs.record(pod) == chosen.get(pod["metadata"]["uid"])),
+        )
+
+    def _check_booking(self, who, pods):
+        pods = list(pods)
+        total = sum((specs.booked(pod, self._size) for pod in pods), Counter())
+        for (minor, what), amount in total.items():
+            self.checks["bookings"] += 1
+            if amount > (100 if what == "core" else self._size):
+                there = [_name(pod) for pod in pods if specs.booked(pod, self._size)[minor, what]]
+                text = f"got {amount} {what} from {who}: {', '.join(there)}"
+                self.report("overbooked", f"card {minor}", text)
+
+    # The cards
+
+    def _look_at_cards(self):
+        windows, owners = {}, {}
+        for card in self._simulator.counts():
+            containers = defaultdict(list)
+            for process in card.processes:
+                if process.alive and (owner := self._owner(process.pid, card.minor)):
+                    owners[process.pid] = owner
+                    containers[owner].append(process)
+            claims = {}
+            for owner, processes in containers.items():
+                if pod := self.last_seen.get(owner[0]):
+                    name, claim = (
+                        f"{_name(pod)}/{owner[1]}",
+                        specs.claims(pod, self._size)[owner[1]],
+                    )
+                    claims[name] = claim
+                    self._check_memory(name, claim, processes, _command(pod, owner[1])[0] != "sh")
+                    if window := self._check_share(name, claim, processes, card):
+                        windows[name] = window
+            cores, memory = (
+                sum(getattr(c, f) for c in claims.values()) for f in ("core", "memory")
+            )
+            if cores > 100 or memory > self._size:
+                self.report("overbooked", f"card {card.minor}", f"runs, at once, {claims}")
+        self._windows, self._owners = windows, owners
+        self._check_cards()
+
+    def _owner(self, pid, minor):
+        with suppress(OSError, KeyError, psutil.Error):  # it has just ended
+            if not (owner := self._owners.get(pid)):
+                variables = psutil.Process(pid).environ()
+                owner = variables["POD_UID"], variables["CONTAINER"]
+                nodes = Path(f"/proc/{pid}/root/dev").glob("nvidia[0-9]*")
+                self._reached[owner] |= {int(node.name.removeprefix("nvidia")) for node in nodes}
+            self._reached[owner].add(minor)
+            return owner
+        return None
+
+    def _check_cards(self):
+        for (uid, container), minors in list(self._reached.items()):
+            if (pod := self.last_seen.get(uid)) and specs.is_confirmed(pod):
+                del self._reached[uid, container]
+                self.checks["cards"] += 1
+                if not minors <= (own := specs.record(pod).get(container, set())):
+                    text = f"reached card {minors} and its own is {own}"
+                    self.report("wrong card", f"{_name(pod)}/{container}", text)
+
+    def _check_memory(self, name, claim, processes, is_alone):
+        self.checks["caps"] += 1
+        held = sum(process.memory for process in processes)
+        most = max(held, *(process.peak_memory for process in processes))
+        if most > claim.memory + MODULE * len(processes):
+            self.report("over cap", name, f"held {most} bytes of {claim.memory}")
+        # It starts work only when it has been refused more.
+        if is_alone and processes[0].busy_ns and most < claim.memory - OVERESTIMATE:
+            self.report("short of memory", name, f"was refused at {most} bytes of {claim.memory}")
+
+    def _check_share(self, name, claim, processes, card):
+        """The window to go on with: one in which the same processes all had work to do."""
+        pids = sorted(process.pid for process in processes)
+        busy = sum(process.busy_ns for process in processes)
+        # Its module is the last thing that it loads, so one that is never served is judged too.
+        is_working = busy or sum(process.memory for process in processes) > claim.memory
+        if not is_working or any(map(_is_stopped, pids)):
+            return None
+        now = pids, card.time_ns, busy
+        before_pids, began, before_busy = window = self._windows.get(name, now)
+        if before_pids != pids:
+            return now
+        if card.time_ns - began < WINDOW_NS:
+            return window
+        percent = 100 * (busy - before_busy) / (card.time_ns - began)
+        self.checks["shares"] += 1
+        if claim.ceiling == claim.core:
+            self.shares.append(percent / claim.core)
+        if percent < LEAST_OF_SHARE * claim.core:
+            self.report("starved", name, f"got {percent:.1f}% of card {card.minor}, of {claim}")
+        if percent > claim.ceiling + POINTS_OVER_CEILING:
+            self.report("over share", name, f"got {percent:.1f}% of card {card.minor}, of {claim}")
+        return now
+
+
+def _name(pod):
+    return pod["metadata"]["name"]
+
+
+def _command(pod, name):
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    return next(container["command"] for container in containers if container["name"] == name)
+
+
+def _is_stopped(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return True

@@ -1,0 +1,80 @@
+"""What a pod object asks for and records. It shares no code with the product, on purpose."""
+
+import json
+from collections import Counter
+from typing import NamedTuple
+
+CORE = "tencent.com/vcuda-core"
+MEMORY = "tencent.com/vcuda-memory"
+GPU_MEM = "aliyun.com/gpu-mem"
+CORE_LIMIT = "tencent.com/vcuda-core-limit"
+CARDS = "tencent.com/predicate-gpu-idx-"
+MIB = 1 << 20
+
+
+class Claim(NamedTuple):
+    """One container's, on each of its cards."""
+
+    core: int
+    ceiling: int
+    memory: int
+
+
+def claims(pod, card_size):
+    burst = pod["metadata"].get("annotations", {}).get(CORE_LIMIT)
+    found = {}
+    for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]:
+        limits = container.get("resources", {}).get("limits", {})
+        core, units, gibibytes = (int(limits.get(name, 0)) for name in (CORE, MEMORY, GPU_MEM))
+        if gibibytes:
+            found[container["name"]] = Claim(1, 100, gibibytes * 1024 * MIB)
+        elif core >= 100:
+            found[container["name"]] = Claim(100, 100, card_size)
+        elif core:
+            found[container["name"]] = Claim(core, int(burst or core), units * 256 * MIB)
+    return found
+
+
+def record(pod):
+    """The minors that the annotations give each container."""
+    annotations = pod["metadata"].get("annotations", {})
+    if card := annotations.get("ALIYUN_COM_GPU_MEM_IDX"):
+        return {name: {int(card)} for name in claims(pod, 0)}
+    init = json.loads(annotations.get("vcuda.io/init-cards", "{}")).get("containers", {})
+    found = {name: set(minors) for name, minors in init.items()}
+    for index, container in enumerate(pod["spec"]["containers"]):
+        if text := annotations.get(f"{CARDS}{index}"):
+            found[container["name"]] = set(map(int, text.split(",")))
+    return found
+
+
+def is_confirmed(pod):
+    """Whether the node has said that the record is what it gave."""
+    annotations = pod["metadata"].get("annotations", {})
+    keys = ("tencent.com/gpu-assigned", "ALIYUN_COM_GPU_MEM_ASSIGNED")
+    return any(annotations.get(key) == "true" for key in keys)
+
+
+def holds_cards(pod):
+    return bool(pod["spec"].get("nodeName")) and pod["status"]["phase"] in ("Pending", "Running")
+
+
+def booked(pod, card_size):
+    """By minor and `core` or `memory`: the most that the pod's containers use at one time."""
+    asked, cards = claims(pod, card_size), record(pod)
+
+    def use(name):
+        return Counter(
+            {
+                (minor, what): getattr(asked[name], what)
+                for minor in (cards.get(name, ()) if name in asked else ())
+                for what in ("core", "memory")
+            }
+        )
+
+    lasting, most = Counter(), Counter()
+    for container in pod["spec"].get("initContainers", []):
+        most |= lasting + use(container["name"])
+        if container.get("restartPolicy") == "Always":
+            lasting += use(container["name"])
+    return most | sum((use(container["name"]) for container in pod["spec"]["containers"]), lasting)

@@ -1,0 +1,63 @@
+"""Both daemons and four simulated cards on the real node."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import requests
+
+from tests.e2e import tenant
+from tests.e2e.chaos.specs import CORE, GPU_MEM, MEMORY
+from tests.e2e.gpu_node import TENANT_IMAGE, GpuNode
+from tests.e2e.harness import NODE, Daemon, wait_for
+from vcuda.simulator import Simulator
+
+CARDS = "4x16GiB"
+STATE = Path("/var/lib/vcuda-chaos")
+MANAGER_PORT, EXTENDER_PORT = 5678, 3456
+DEPLOY = Path(__file__).resolve().parents[3] / "deploy"
+
+
+class Stage(ExitStack):
+    def __init__(self, cluster, *, broken=False):
+        super().__init__()
+        self.cluster = cluster
+        self.broken = broken
+
+    def __enter__(self):
+        cluster = self.cluster
+        if not (cluster.directory / TENANT_IMAGE).exists():
+            GpuNode(cluster).make_image(TENANT_IMAGE, lambda root: None)
+        self.simulator = Simulator.create(STATE / "simulated", CARDS)
+        unmark = {"metadata": {"annotations": {"vcuda.io/cards": None}}}
+        self.callback(cluster.request, "PATCH", f"/api/v1/nodes/{NODE}", unmark)
+        broken = [sys.executable, "-m", "tests.e2e.chaos.sabotage"]
+        argv = [
+            *(broken if self.broken else ["gpu-manager"]),
+            *(f"--simulate={CARDS}", f"--virtual-manager-path={STATE}"),
+            *("--gpushare", "--recovery-period=5"),
+        ]
+        self.manager = Daemon(argv, cluster.logs / "gpu-manager.log")
+        self.callback(self.manager.stop)
+        self.extender = cluster.daemon("gpu-admission")
+        self.callback(self.extender.stop)
+        self.use_verbs(recommended=True)
+        wait_for("the daemons to be ready", self.is_ready)
+        return self
+
+    def use_verbs(self, *, recommended):
+        name = "scheduler-config.yaml" if recommended else "scheduler-config-tencent.yaml"
+        self.cluster.use_scheduler(DEPLOY / name)
+        self.has_recommended_verbs = recommended
+
+    def is_ready(self):
+        try:
+            if not all(tenant.fetch(port, "/readyz").ok for port in (MANAGER_PORT, EXTENDER_PORT)):
+                return False
+        except requests.ConnectionError:
+            return False
+        node = self.cluster.node()
+        cards = json.loads(node["metadata"].get("annotations", {}).get("vcuda.io/cards", "{}"))
+        offered = [node["status"]["allocatable"].get(name) for name in (CORE, MEMORY, GPU_MEM)]
+        return len(cards.get("cards", ())) == 4 and offered == ["400", "252", "60"]

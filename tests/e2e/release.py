@@ -1,0 +1,110 @@
+"""The chart, installed on the real cluster with the real image."""
+
+import json
+import shutil
+import subprocess
+
+import requests
+
+import vcuda
+from tests.deploy.tools import CHART, ROOT, helm, image_archive
+from tests.e2e.harness import wait_for
+from vcuda.dialects.tencent import CORE
+
+NAMESPACE = "vcuda"
+IMAGE = f"localhost/vcuda:{vcuda.__version__}"
+SCHEDULER_REPOSITORY = "localhost/kube-scheduler"
+STATE = "/var/lib/vcuda"
+CTR = ["ctr", "-n", "k8s.io"]
+
+
+def import_images(cluster):
+    """Ours, and the cluster's own kube-scheduler as the image that a registry would serve."""
+    root = cluster.directory / SCHEDULER_REPOSITORY
+    if root.exists():
+        return
+    subprocess.run([*CTR, "images", "import", image_archive()], check=True, capture_output=True)
+    shutil.copytree(cluster.directory / "rootfs", root, symlinks=True)
+    shutil.copy(shutil.which("kube-scheduler"), root / "usr" / "bin")
+    version = cluster.get("/version")["gitVersion"].partition("+")[0].partition("-")[0]
+    cluster.import_image(f"{SCHEDULER_REPOSITORY}:{version}", root)
+
+
+def apply(text, *flags):
+    command = ["kubectl", "apply", *flags, "-f", "-"]
+    return subprocess.run(command, input=text, text=True, capture_output=True)
+
+
+def example(name):
+    text = (ROOT / "examples" / f"{name}.yaml").read_text()
+    return text.replace("image: vcuda\n", f"image: {IMAGE}\n")
+
+
+class Release:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.values = None
+
+    def use(self, *, wait=True, **changes):
+        """Installs or upgrades, unless the release has these values already."""
+        values = {"simulate": "2x16GiB", **changes}
+        values["manager"] = {"stateDirectory": STATE, "gpushare": True, **values.get("manager", {})}
+        if values == self.values:
+            return
+        self.values = values
+        place = ("--namespace", NAMESPACE, "--create-namespace")
+        helm("upgrade", "--install", "vcuda", CHART, *place, values=values)
+        if wait:
+            self.wait_ready()
+
+    def wait_ready(self):
+        try:
+            for name in self.kubectl("get", "daemonsets,deployments", "-o", "name").split():
+                self.kubectl("rollout", "status", name, "--timeout=180s")
+            wait_for("the old pods to go", self._has_no_leaving_pod)
+            wait_for("the cards", lambda: self._allocatable().get(CORE) == "200")
+        except (AssertionError, TimeoutError) as error:
+            raise AssertionError(f"{error}\n{self.kubectl('describe', 'pods')}") from None
+
+    def wait_for_webhook(self):
+        """Since it fails open, the API server skips it until it has seen its endpoint."""
+
+        def is_called():
+            return "nvidia.com/gpu" in apply(example("burst"), "--dry-run=server", "-oyaml").stdout
+
+        wait_for("the webhook", is_called)
+
+    def uninstall(self):
+        if self.values is not None:
+            self.values = None
+            helm("uninstall", "vcuda", "--namespace", NAMESPACE)
+            wait_for("our pods to go", lambda: not self.pods())
+
+    def kubectl(self, *words):
+        return self.cluster.kubectl("--namespace", NAMESPACE, *words)
+
+    def pods(self, name=""):
+        selector = f"?labelSelector=app.kubernetes.io/name={name}" if name else ""
+        return self.cluster.get(f"/api/v1/namespaces/{NAMESPACE}/pods{selector}")["items"]
+
+    def lines(self, pod, count):
+        """What vcuda.workload prints in a pod, once there are `count` lines."""
+
+        def printed():
+            try:
+                lines = self.cluster.output(pod).splitlines()
+            except requests.HTTPError:  # it has not started
+                return None
+            found = [json.loads(line) for line in lines if line.startswith("{")]
+            return found if len(found) >= count else None
+
+        try:
+            return wait_for(f"{pod} to print", printed)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}\n{self.cluster.kubectl('describe', 'pods')}") from None
+
+    def _has_no_leaving_pod(self):
+        return not any("deletionTimestamp" in pod["metadata"] for pod in self.pods())
+
+    def _allocatable(self):
+        return self.cluster.node()["status"]["allocatable"]

@@ -1,0 +1,323 @@
+"""The chart and the image, from `helm install` to `helm uninstall`."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.deploy.tools import DEPLOY, ROOT, alert_rules, dashboard, image_archive, program
+from tests.e2e import prometheus
+from tests.e2e.harness import NODE, container, pod, wait_for
+from tests.e2e.release import (
+    CTR,
+    IMAGE,
+    NAMESPACE,
+    SCHEDULER_REPOSITORY,
+    STATE,
+    Release,
+    apply,
+    example,
+    import_images,
+)
+from vcuda.dialects.tencent import CORE, MEMORY, PREDICATE_NODE, PREDICATE_TIME
+from vcuda.simulator import Simulator
+from vcuda.sizes import GIB, MIB
+
+KINDS = (
+    "all,configmaps,secrets,serviceaccounts,leases,roles,rolebindings,clusterroles,"
+    "clusterrolebindings,mutatingwebhookconfigurations"
+)
+
+
+@pytest.fixture(scope="module")
+def installed(running_cluster):
+    cluster = running_cluster
+    import_images(cluster)
+    # As on a kubeadm cluster, where the chart learns from this pod where images come from.
+    image = f"{SCHEDULER_REPOSITORY}:other"
+    static = pod("kube-scheduler", container("main", image=image), schedulerName="nobody")
+    static["metadata"]["labels"] = {"component": "kube-scheduler"}
+    cluster.request("POST", "/api/v1/namespaces/kube-system/pods", static)
+    release = Release(cluster)
+    yield release
+    release.uninstall()
+    cluster.kubectl("--namespace=kube-system", "delete", "pod", "kube-scheduler")
+
+
+@pytest.fixture
+def release(installed, cluster):
+    """The chart as a user first installs it, beside a scheduler that knows no extender."""
+    cluster.use_scheduler(None)
+    installed.use()
+    installed.wait_for_webhook()
+    return installed
+
+
+def run_example(release, name, lines=1):
+    done = apply(example(name))
+    assert done.returncode == 0, done.stderr
+    return release.lines(name, lines)
+
+
+def wait_share(percent):
+    """Of the one busy card. A machine that starves the pod of CPU can spoil a window."""
+    simulator, shares = Simulator(Path(STATE, "simulated")), []
+    while not shares or abs(shares[-1] - percent) > 3:
+        assert len(shares) < 10, f"wanted {percent}% of a card, and got {shares}"
+        before = simulator.counts()
+        time.sleep(3)
+        pairs = zip(before, simulator.counts(), strict=True)
+        shares.append(
+            max(100 * (b.busy_ns - a.busy_ns) / (b.time_ns - a.time_ns) for a, b in pairs)
+        )
+
+
+def doctor(*flags):
+    done = subprocess.run(["vcuda", "doctor", *flags], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_image_is_small_and_has_no_compiler(release):
+    assert image_archive().stat().st_size < 300e6  # its layers are not compressed
+    names = "-name cc -o -name '*gcc' -o -name 'cc1*' -o -name clang -o -name zig -o -name ld"
+    script = f"find / -xdev ! -type d \\( {names} -o -name gpu-admission \\)"
+    found = release.kubectl("exec", "daemonset/gpu-manager", "--", "sh", "-c", script)
+    assert found.split() == ["/opt/vcuda/bin/gpu-admission"]
+
+
+def test_the_main_jobs_pod_gets_7680_mib_and_half_of_a_card(release, cluster):
+    ready, fits, too_much = run_example(release, "half-a-card", 3)
+    assert (ready["cards"], ready["total"]) == (1, 7680 * MIB)
+    assert (fits["granted"], too_much["granted"]) == (True, False)
+    running = cluster.pod("half-a-card")
+    assert running["spec"]["schedulerName"] == "vcuda-scheduler"
+    assert "nvidia.com/gpu" in [one["key"] for one in running["spec"]["tolerations"]]
+    assert running["metadata"]["annotations"][PREDICATE_NODE] == NODE
+    cluster.wait_event(running, "GpuMemoryRefused")
+    wait_share(50)
+
+
+def test_the_other_examples_run(release, cluster):
+    shown = {path.stem for path in (ROOT / "examples").glob("*.yaml")}
+    assert shown == {"half-a-card", "burst", "whole-card", "gpushare"}
+    assert run_example(release, "burst")[0]["total"] == 2 * GIB
+    wait_share(80)
+    assert run_example(release, "whole-card")[0]["total"] > 15 * GIB
+    assert apply(example("gpushare")).returncode == 0
+    try:
+        cluster.kubectl("rollout", "status", "deployment/gpushare", "--timeout=120s")
+        names = cluster.kubectl("get", "pods", "-l", "app=gpushare", "-o", "name").split()
+        assert [release.lines(Path(name).name, 1)[0]["total"] for name in names] == [2 * GIB] * 2
+    finally:
+        cluster.kubectl("delete", "deployment", "gpushare")
+
+
+def test_an_invalid_request_is_refused_at_kubectl_apply(release):
+    bad = container("main", {CORE: 150})
+    template = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [bad]}}
+    job = {"template": {"spec": {"containers": [bad], "restartPolicy": "Never"}}}
+    for version, kind, spec in (
+        ("v1", "Pod", {"containers": [bad]}),
+        ("v1", "Pod", {"initContainers": [bad], "containers": [container("plain")]}),
+        ("apps/v1", "Deployment", {"selector": {"matchLabels": {"a": "b"}}, "template": template}),
+        ("batch/v1", "Job", job),
+        ("batch/v1", "CronJob", {"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job}}),
+    ):
+        manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": "bad"}, "spec": spec}
+        assert re.search(r"denied the request.*150", apply(json.dumps(manifest)).stderr), kind
+    ours = apply(json.dumps(pod("bad", bad)), "--dry-run=server", f"--namespace={NAMESPACE}")
+    assert ours.returncode == 0, ours.stderr
+
+
+def test_pods_without_a_gpu_never_wait_for_us(release, cluster):
+    def webhook_calls():
+        text = cluster.request("GET", "/metrics").text
+        counted = r"^apiserver_admission_webhook_request_total\{.*vcuda\.io.*\} (\S+)$"
+        return sum(map(float, re.findall(counted, text, re.MULTILINE)))
+
+    before = webhook_calls()
+    bare = {key: value for key, value in container("bare").items() if key != "resources"}
+    cluster.create(pod("beside", bare, container("main", {"cpu": 0})))
+    assert webhook_calls() == before > 0
+    release.kubectl("scale", "deployment/gpu-admission", "--replicas=0")
+    try:
+        wait_for("gpu-admission to go", lambda: not release.pods("gpu-admission"))
+        cluster.create(pod("meanwhile", container("main")))
+        for name in ("beside", "meanwhile"):
+            assert cluster.wait_phase(name, "Running")["spec"]["schedulerName"] != "vcuda-scheduler"
+        # GPU pods then go by the stock scheduler, which is what the doctor is there to notice.
+        status, report = doctor("--only=cluster")
+        assert (status, "without asking the extender" in report) == (1, True), report
+    finally:
+        release.kubectl("scale", "deployment/gpu-admission", "--replicas=1")
+        release.wait_ready()
+
+
+def test_the_doctor_finds_nothing_wrong_from_the_node_or_the_pod(release, cluster):
+    status, report = doctor()
+    assert status == 0, report
+    assert [line.split()[0] for line in report.splitlines()] == ["ok"] * 9, report
+    assert "vcuda-scheduler asked the extender" in report
+    assert "vcuda-doctor" not in cluster.kubectl("get", "pods")
+    run_example(release, "burst")
+    report = release.kubectl("exec", "daemonset/gpu-manager", "--", "vcuda", "doctor")
+    assert [line.split()[0] for line in report.splitlines()] == ["ok"] * 9, report
+    assert "the extender placed the newest GPU pod here, default/burst" in report
+
+
+def test_prometheus_answers_every_query(release, cluster, start_daemon, tmp_path):
+    prometheus.start_prometheus(cluster, start_daemon, tmp_path)
+    wait_for("two scrapes", lambda: prometheus.query("count(count_over_time(up[1m]) > 1) == 2"))
+    run_example(release, "half-a-card", 3)
+
+    for panel in dashboard()["panels"]:
+        for target in panel["targets"]:
+            expression = re.sub(r"\$(node|namespace)", ".*", target["expr"])
+            expression = expression.replace("$__rate_interval", "5m")
+            found = wait_for(expression, lambda expression=expression: prometheus.query(expression))
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= found[0][0].keys()
+    for variable in dashboard()["templating"]["list"][1:]:
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+        assert (
+            prometheus.query(metric)[0][0][label] == {"node": NODE, "namespace": "default"}[label]
+        )
+    assert prometheus.query("vcuda_container_memory_quota_bytes")[0][1] == 7680 * MIB
+
+    (group,) = prometheus.ask("rules")["groups"]
+    assert [rule["health"] for rule in group["rules"]] == ["ok"] * len(alert_rules())
+    known = prometheus.ask("metadata").keys()
+    for rule in alert_rules():
+        for name in re.findall(r"vcuda_\w+", rule["expr"]):
+            assert {name, name.removesuffix("_total")} & known, name
+    assert {one["job"] for one, _ in prometheus.query("up")} == {"gpu-manager", "gpu-admission"}
+    with requests.Session() as session:
+        session.trust_env = False
+        for target in prometheus.ask("targets")["activeTargets"]:
+            page = session.get(target["scrapeUrl"], timeout=30).content
+            subprocess.run([program("promtool"), "check", "metrics"], input=page, check=True)
+
+
+def test_an_upgrade_leaves_a_running_pod_alone(release, cluster):
+    def identities():
+        return {one["metadata"]["uid"] for one in release.pods()}
+
+    run_example(release, "half-a-card")
+    before, secret = (
+        identities(),
+        release.kubectl("get", "secret/vcuda-webhook", "-ojsonpath={.data}"),
+    )
+    subprocess.run([*CTR, "images", "tag", "--force", IMAGE, "localhost/vcuda:next"], check=True)
+    release.use(image={"tag": "next"})
+    assert not before & identities()
+    assert release.kubectl("get", "secret/vcuda-webhook", "-ojsonpath={.data}") == secret
+    (status,) = cluster.pod("half-a-card")["status"]["containerStatuses"]
+    assert (list(status["state"]), status["restartCount"]) == (["running"], 0)
+    wait_share(50)
+
+    # The new daemons count the old pod: what no longer fits beside it goes to the other card.
+    release.wait_for_webhook()
+    run_example(release, "whole-card")
+    assert PREDICATE_TIME in cluster.pod("whole-card")["metadata"]["annotations"]
+    counts = Simulator(Path(STATE, "simulated")).counts()
+    assert [sum(process.alive for process in card.processes) for card in counts] == [1, 1]
+    for name in ("gpu-manager", "gpu-admission"):
+        logs = release.kubectl(
+            "logs", f"-lapp.kubernetes.io/name={name}", "--all-containers", "--tail=-1"
+        )
+        assert "forbidden" not in logs.lower(), logs
+
+
+def test_a_value_switches_to_the_clusters_own_scheduler(installed, cluster):
+    role = "node-role.kubernetes.io/control-plane"
+    cluster.kubectl("label", "node", NODE, f"{role}=")
+    cluster.kubectl("taint", "node", NODE, f"{role}:NoSchedule")
+    try:
+        cluster.use_scheduler(DEPLOY / "scheduler-config.yaml")
+        installed.use(scheduler={"useClusters": True})
+    finally:
+        cluster.kubectl("taint", "node", NODE, f"{role}-")
+    try:
+        installed.wait_for_webhook()
+        run_example(installed, "half-a-card")
+        running = cluster.pod("half-a-card")
+        assert running["spec"]["schedulerName"] == "default-scheduler"
+        assert running["metadata"]["annotations"][PREDICATE_NODE] == NODE
+    finally:
+        cluster.kubectl("label", "node", NODE, f"{role}-")
+
+
+def test_for_real_cards_the_manager_waits_for_a_label_and_then_a_driver(installed, cluster):
+    def logged(text):
+        (manager,) = wait_for("gpu-manager", lambda: installed.pods("gpu-manager"))
+        name = manager["metadata"]["name"]
+        return manager["status"]["phase"] == "Running" and text in installed.kubectl("logs", name)
+
+    cluster.use_scheduler(None)
+    # An empty root, since this machine's own may hold a driver.
+    installed.use(wait=False, simulate="", manager={"driverRoot": "/run/nvidia/driver"})
+    wait_for("gpu-manager to leave", lambda: not installed.pods("gpu-manager"))
+    cluster.kubectl("label", "node", NODE, "feature.node.kubernetes.io/pci-10de.present=true")
+    try:
+        wait_for("gpu-manager's complaint", lambda: logged("under /run/nvidia/driver; waiting"))
+        cluster.wait_event({"metadata": {"name": NODE, "uid": NODE}}, "GpuDriverMissing")
+        assert not os.path.lexists("/dev/termination-log")
+    finally:
+        cluster.kubectl("label", "node", NODE, "feature.node.kubernetes.io/pci-10de.present-")
+
+
+def test_uninstalling_leaves_nothing_in_the_cluster(installed, cluster):
+    cluster.use_scheduler(None)
+    installed.use()
+    assert "vcuda.io/" in json.dumps(cluster.node()["metadata"]["labels"])
+    installed.uninstall()
+
+    def leftovers():
+        lines = cluster.kubectl("get", KINDS, "--all-namespaces", "--no-headers").splitlines()
+        ours = [line for line in lines if re.search("vcuda|gpu-manager|gpu-admission", line)]
+        return [line for line in ours if not re.search("kube-root-ca|account/default", line)]
+
+    try:
+        wait_for("our objects to go", lambda: not leftovers(), 30)
+    except TimeoutError:
+        pytest.fail("\n".join(leftovers()))
+    about = cluster.node()["metadata"]
+    assert not [key for key in about["labels"] | about["annotations"] if "vcuda" in key]
+    wait_for("the cards to go", lambda: cluster.node()["status"]["allocatable"][CORE] == "0")
+    assert not list(Path("/var/lib/kubelet/device-plugins").glob("v*.sock"))
+
+
+def test_the_plain_manifests_run_a_pod(installed, cluster, tmp_path):
+    installed.uninstall()
+    cluster.use_scheduler(None)
+    directory = shutil.copytree(DEPLOY / "manifests", tmp_path / "manifests")
+    kustomization = directory / "kustomization.yaml"
+    spec = "/spec/template/spec"
+    changes = {
+        "affinity": {},
+        "containers/0/args/1": f"--virtual-manager-path={STATE}",
+        "containers/0/args/2": "--simulate=2x16GiB",
+        "containers/0/volumeMounts/1/mountPath": STATE,
+        "volumes/1/hostPath/path": STATE,
+    }
+    patch = [{"op": "replace", "path": f"{spec}/{at}", "value": to} for at, to in changes.items()]
+    patches = [{"target": {"kind": "DaemonSet"}, "patch": json.dumps(patch)}]
+    version = os.environ["K8S_VERSION"]
+    text = re.sub(r"newTag: .*", f"newTag: v{version}", kustomization.read_text())
+    kustomization.write_text(f"{text}patches: {json.dumps(patches)}\n")
+    cluster.kubectl("apply", "-k", str(directory))
+    try:
+        installed.wait_ready()
+        work = container("main", {CORE: 50, MEMORY: 30}, image=IMAGE)
+        work["command"] = ["python", "-m", "vcuda.workload"]
+        cluster.create(pod("plain", work, schedulerName="vcuda-scheduler"))
+        assert installed.lines("plain", 1)[0]["total"] == 7680 * MIB
+        assert cluster.pod("plain")["metadata"]["annotations"][PREDICATE_NODE] == NODE
+    finally:
+        cluster.kubectl("delete", "-k", str(directory))
+        cluster.kubectl("annotate", "node", NODE, "vcuda.io/cards-")
