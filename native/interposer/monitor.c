@@ -231,7 +231,6 @@ void monitor_measure_soon(int card) {
     monitor_notice();
 }
 
-void monitor_measure_here(int card) {
-    if (!managed())
-        monitor_measure(card);
+bool monitor_measure_here(int card) {
+    return !managed() && monitor_measure(card);
 }

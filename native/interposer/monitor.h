@@ -21,4 +21,4 @@ bool monitor_measure(int card);
 /* The same after a call that may be frequent: past a small budget, it does not wait. */
 void monitor_measure_soon(int card);
 /* The same, only if it can be done without the manager. */
-void monitor_measure_here(int card);
+bool monitor_measure_here(int card);

@@ -38,7 +38,8 @@ static struct memory *find(CUmemGenericAllocationHandle handle) {
     return entry ? entry->owner : NULL;
 }
 
-static void let_go(struct memory *memory) {
+/* `measure` is monitor_measure, unless an allocation is waiting. */
+static void let_go(struct memory *memory, bool (*measure)(int card)) {
     if (!memory || --memory->holds)
         return;
     if (find(memory->handle) == memory)
@@ -46,7 +47,7 @@ static void let_go(struct memory *memory) {
     /* An importer or a sparse array may still hold it, so NVML has the last word if it has one. */
     if (memory->lent) {
         books_hide(memory->card, memory->bytes);
-        if (!monitor_measure(memory->card))
+        if (!measure(memory->card))
             books_unhide(memory->card, memory->bytes);
     } else {
         cap_settle(memory->card, 0, -memory->bytes);
@@ -71,7 +72,7 @@ void vmm_sweep_exports(void) {
             continue;
         }
         *link = export->next;
-        let_go(export->memory);
+        let_go(export->memory, monitor_measure_here);
         free(export);
     }
 }
@@ -101,7 +102,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     HOLD(&lock);
     TRY(DRIVER(cuMemRelease, handle));
-    let_go(find(handle));
+    let_go(find(handle), monitor_measure);
     return CUDA_SUCCESS;
 }
 
@@ -132,7 +133,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     for (uint64_t offset = 0; offset < size && mappings.count;) {
         struct entry mapping = table_take(&mappings, address + offset);
         offset += mapping.key ? mapping.bytes : PAGE;
-        let_go(mapping.owner);
+        let_go(mapping.owner, monitor_measure);
     }
     return CUDA_SUCCESS;
 }
