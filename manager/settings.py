@@ -13,7 +13,7 @@ import vcuda
 from manager.labels import parse_labels
 from manager.upstream.files import extra_devices, extra_driver_files
 from vcuda.dialects import gpushare
-from vcuda.flags import FlagParser
+from vcuda.flags import FlagParser, with_environment
 from vcuda.pages import ComputePolicy
 from vcuda.tenants import NODE_STATE_DIRECTORY
 
@@ -146,11 +146,7 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         *("--timeout", "--token"),
         switches=("--mps", "--query-kubelet"),
     )
-    # As the start script in Tencent's image has them.
-    level = os.environ.get("LOG_LEVEL", "")
-    words = [f"--v={level}"] if level.isdecimal() else []
-    words += sys.argv[1:] if arguments is None else arguments
-    given = parser.parse(words + os.environ.get("EXTRA_FLAGS", "").split())
+    given = parser.parse(with_environment(sys.argv[1:] if arguments is None else arguments))
     given.node = (given.node or socket.gethostname()).strip().lower()  # as the kubelet does
     return Settings(**{field.name: getattr(given, field.name) for field in fields(Settings)})
 
