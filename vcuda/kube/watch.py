@@ -167,10 +167,13 @@ class Watcher(Generic[T]):
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=Status)
             raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code)
+        if event.type == "BOOKMARK":  # not a whole object: a pod's has `containers: null`
+            self._version = msgspec.json.decode(event.object, type=Object).metadata.resource_version
+            return
         changed = msgspec.json.decode(event.object, type=self._kind)
         if event.type == "DELETED":
             self._mirror.delete(changed)
-        elif event.type != "BOOKMARK":
+        else:
             self._mirror.update(changed)
         self._version = changed.metadata.resource_version
 

@@ -1,0 +1,28 @@
+from tests.fakes import objects
+from tests.fakes.apiserver import ApiServer, eventually
+from vcuda.kube import Pod, Watcher, connect
+from vcuda.kube.client import PODS
+
+
+class Calls(list):
+    def replace(self, pods):
+        self.append([pod.metadata.name for pod in pods])
+
+    def update(self, pod):
+        self.append(pod.metadata.name)
+
+
+def test_a_bookmark_is_no_pod_and_causes_no_new_listing(tmp_path):
+    api, calls = ApiServer(), Calls()
+    watcher = Watcher(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
+    watcher.start()
+    try:
+        eventually(lambda: calls)
+        with api._changed:  # as Kubernetes 1.34 sends it, about once a minute
+            api._record("pods", "BOOKMARK", {"metadata": {}, "spec": {"containers": None}})
+        api.put("pods", objects.pod("next"))
+        eventually(lambda: len(calls) > 1)
+        assert calls == [[], "next"]
+    finally:
+        watcher.stop()
+        api.close()
