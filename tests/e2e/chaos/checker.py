@@ -20,6 +20,7 @@ WINDOW_NS = 4_000_000_000
 # Wide, since tenants compete for the CPU here. tests/native judges the accuracy of shares.
 LEAST_OF_SHARE = 0.25
 POINTS_OVER_CEILING = 10
+MOST_CPU_WAIT = 0.5  # of a window; beyond it, a tenant cannot keep work queued
 # A module's size is known only once the driver has loaded it, and each tenant loads one last.
 MODULE = Model().module_bytes
 # While no manager can measure a context, the library charges an estimate that errs high.
@@ -31,6 +32,7 @@ class Checker:
         self.violations = {}  # a description, by kind and subject
         self.checks = Counter()  # how often each rule had something to judge
         self.shares = []  # in each window, the part of its share that a container got
+        self.short_of_cpu = 0  # windows in which a share's floor was not judged
         self.pods = {}  # those that exist, by UID
         self.last_seen = {}  # all that ever did
         self._cluster = cluster
@@ -194,20 +196,25 @@ class Checker:
         is_working = busy or sum(process.memory for process in processes) > claim.memory
         if not is_working or any(map(_is_stopped, pids)):
             return None
-        now = pids, card.time_ns, busy
-        before_pids, began, before_busy = window = self._windows.get(name, now)
+        now = pids, card.time_ns, busy, sum(map(_cpu_wait_ns, pids))
+        before_pids, began, before_busy, before_wait = window = self._windows.get(name, now)
         if before_pids != pids:
             return now
         if card.time_ns - began < WINDOW_NS:
             return window
         percent = 100 * (busy - before_busy) / (card.time_ns - began)
+        waited = (now[-1] - before_wait) / (card.time_ns - began)
+        text = f"got {percent:.1f}% of card {card.minor} for {claim}; CPU wait {waited:.0%}"
+        if percent > claim.ceiling + POINTS_OVER_CEILING:
+            self.report("over share", name, text)
+        if waited > MOST_CPU_WAIT:
+            self.short_of_cpu += 1
+            return now
         self.checks["shares"] += 1
         if claim.ceiling == claim.core:
             self.shares.append(percent / claim.core)
         if percent < LEAST_OF_SHARE * claim.core:
-            self.report("starved", name, f"got {percent:.1f}% of card {card.minor}, of {claim}")
-        if percent > claim.ceiling + POINTS_OVER_CEILING:
-            self.report("over share", name, f"got {percent:.1f}% of card {card.minor}, of {claim}")
+            self.report("starved", name, text)
         return now
 
 
@@ -225,3 +232,12 @@ def _is_stopped(pid):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:
         return True
+
+
+def _cpu_wait_ns(pid):
+    """How long its threads have been ready to run with no CPU free."""
+    try:
+        threads = Path(f"/proc/{pid}/task").iterdir()
+        return sum(int((thread / "schedstat").read_text().split()[1]) for thread in threads)
+    except OSError:
+        return 0

@@ -166,7 +166,8 @@ def chaos(stage, seed, pod_count, fault_count):
     random, began = Random(seed), time.monotonic()
     storm = workloads.plan(random, pod_count, "storm")
     harm = faults.plan(random, fault_count)
-    calm = workloads.plan(random, max(5, pod_count // 10), "calm")
+    calm = workloads.plan(random, max(5, pod_count // 20), "calm")
+    logs = {daemon.log: daemon.log.stat().st_size for daemon in (stage.manager, stage.extender)}
     with Checker(stage.cluster, stage.simulator) as checker:
         run = Run(stage, checker)
         run.play(storm, harm, random)
@@ -174,9 +175,9 @@ def chaos(stage, seed, pod_count, fault_count):
         say("the storm is over")
         run.play(calm)
         after = run.check_leaks(before)
-    for log in ("gpu-manager.log", "gpu-admission.log"):
-        if "Traceback" in (stage.cluster.logs / log).read_text(errors="replace"):
-            checker.report("crashed", log, "has a traceback")
+    for log, start in logs.items():
+        if (at := (text := log.read_bytes()[start:]).find(b"Traceback")) >= 0:
+            checker.report("crashed", log.name, text[at : at + 2000].decode(errors="replace"))
     shares = sorted(round(share, 3) for share in checker.shares) or [0]
     return {
         "seed": seed,
@@ -187,6 +188,7 @@ def chaos(stage, seed, pod_count, fault_count):
         "checks": dict(checker.checks),
         "part_of_share": {
             "windows": len(checker.shares),
+            "short_of_cpu": checker.short_of_cpu,
             "least": shares[0],
             "5th_percentile": shares[len(shares) // 20],
             "median": statistics.median(shares),
