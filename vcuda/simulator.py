@@ -58,6 +58,7 @@ class Model:
     no_process_utilization: bool = False
     nvml_error: int = 0
     driver_major: int = 595
+    exact_bytes: bool = False
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ struct sim_model {
     uint32_t no_process_utilization;
     int32_t nvml_error; /* every NVML call returns this */
     uint32_t driver_major;
-    uint32_t unused;
+    uint32_t exact_bytes; /* linear memory takes its size and no more, at addresses a page apart */
 };
 
 /* The queues follow this struct in the file: [card][client][stream][SIM_QUEUE_DEPTH] of sim_op. */

@@ -3,6 +3,7 @@
 #include "driver.h"
 #include <dlfcn.h>
 #include <stdio.h>
+#include <string.h>
 
 /* The product is built with clang. Optimising, gcc jumps too, which does for its sanitizers. */
 #if __has_attribute(musttail)
@@ -59,16 +60,17 @@ EXPORT void *dlsym(void *restrict handle, const char *restrict name) {
 }
 
 static void swap_for_hook(const char *name, int version, void **address) {
-    FOR_EACH_HOOK (hook) {
-        if (*address == PEEK(*hook->theirs)) {
-            *address = hook->ours;
-            return;
-        }
-    }
-    /* An older hook would have the wrong signature, so a newer variant has to pass through. */
+    /* No NVIDIA driver gives two exports one address. If one did, the later form is the wider. */
+    const struct hook *found = NULL;
+    FOR_EACH_HOOK (hook)
+        if (*address == PEEK(*hook->theirs) && (!found || !strstr(hook->name, "_pt")))
+            found = hook;
+    /* An older hook would have the wrong signature, so an unknown form has to pass through. */
     static atomic_bool warned;
-    if (version > CUDA_VERSION && hook_named(name) && !atomic_exchange(&warned, true))
-        complain("%s of CUDA %d is newer than this library and is not limited: upgrade vcuda", name,
+    if (found)
+        *address = found->ours;
+    else if (hook_named(name) && !atomic_exchange(&warned, true))
+        complain("this form of %s (CUDA %d) is unknown and is not limited: upgrade vcuda", name,
                  version);
 }
 

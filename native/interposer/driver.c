@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 struct real_calls real;
+THREAD_LOCAL int nvml_depth;
 
 /* Racing threads store the same values. A lock could deadlock with the loader's own. */
 bool library_find(enum library library, bool load) {
@@ -18,6 +19,12 @@ bool library_find(enum library library, bool load) {
 #define USES FIND
 #define HOOK FIND
 #include "hooks.def"
+        /* cuda.h now names only the later forms of these, which take the same arguments. */
+#define OR_LATER(name)                                                                             \
+    if (!PEEK(real.name))                                                                          \
+    POKE(real.name, (__typeof__(name) *)PEEK(real_dlsym)(handle, #name "_v2"))
+        OR_LATER(cuDeviceGetUuid);
+        OR_LATER(cuEventElapsedTime);
     } else if (handle) {
 #define NVML_USES FIND
 #define NVML_HOOK FIND
@@ -33,6 +40,18 @@ bool stream_is_capturing(CUstream stream) {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     CUresult result = DRIVER(cuStreamIsCapturing, stream, &status);
     return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+struct context_visit visit_context(CUcontext context) {
+    struct context_visit visit = {0};
+    DRIVER(cuCtxGetCurrent, &visit.before);
+    visit.switched = visit.before != context && DRIVER(cuCtxSetCurrent, context) == CUDA_SUCCESS;
+    return visit;
+}
+
+void end_visit(const struct context_visit *visit) {
+    if (visit->switched)
+        DRIVER(cuCtxSetCurrent, visit->before);
 }
 
 CUstreamCaptureMode relax_capture_mode(void) {

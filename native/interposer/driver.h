@@ -39,6 +39,15 @@ static inline bool same_text(const char *a, const char *b) {
 #define MANAGEMENT(name, ...)                                                                      \
     (HAS(NVML, name) ? PEEK(real.name)(__VA_ARGS__) : NVML_ERROR_FUNCTION_NOT_FOUND)
 
+/* NVML calls its own newer forms through the symbol table, which leads back to our hooks. To the
+ * end of the block, they pass everything through. */
+#define INSIDE_NVML() __attribute__((cleanup(leave_nvml))) int entered = ++nvml_depth
+extern THREAD_LOCAL int nvml_depth;
+static inline void leave_nvml(const int *unused) {
+    (void)unused;
+    nvml_depth--;
+}
+
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         __auto_type result_ = (call);                                                              \
@@ -55,6 +64,16 @@ static inline CUstream plain_stream(CUstream stream, bool per_thread) {
 
 /* Also true if the driver cannot say, as of the legacy stream while another is captured. */
 bool stream_is_capturing(CUstream stream);
+
+struct context_visit {
+    CUcontext before;
+    bool switched;
+};
+struct context_visit visit_context(CUcontext context);
+void end_visit(const struct context_visit *visit);
+/* The context is current to the end of the block. */
+#define IN_CONTEXT(context)                                                                        \
+    __attribute__((cleanup(end_visit))) struct context_visit visit = visit_context(context)
 
 CUstreamCaptureMode relax_capture_mode(void);
 void restore_capture_mode(CUstreamCaptureMode *mode);

@@ -1,20 +1,12 @@
 /* NVML as the tenant sees it: its own cards in the quota's order, its cap, its own processes. */
 #include "tenant.h"
 
-/* NVML calls its own newer forms through the symbol table, which leads back here. */
-static THREAD_LOCAL int depth;
-
-static void leave(const int *unused) {
-    (void)unused;
-    depth--;
-}
-
 #define ENTER(name, ...)                                                                           \
-    if (depth)                                                                                     \
+    if (nvml_depth)                                                                                \
         return MANAGEMENT(name, __VA_ARGS__);                                                      \
     if (!tenant_open())                                                                            \
         return NVML_ERROR_NO_PERMISSION;                                                           \
-    __attribute__((cleanup(leave))) int entered = ++depth
+    INSIDE_NVML()
 
 static int card_of(nvmlDevice_t device) {
     char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];

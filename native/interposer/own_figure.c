@@ -19,6 +19,7 @@ static int64_t listed_bytes(int card) {
     char uuid[UUID_TEXT_SIZE];
     card_uuid(card, uuid);
     nvmlDevice_t device;
+    INSIDE_NVML();
     if (MANAGEMENT(nvmlDeviceGetHandleByUUID, uuid, &device))
         return -1;
     unsigned count = 0, pid = getpid();

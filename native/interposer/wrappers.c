@@ -7,22 +7,21 @@
 #define LARGE_HOST_COPY (32 << 10)
 #define MAX_DEVICES_AT_ONCE VCUDA_MAX_CARDS
 
-static inline uint64_t kernel_key(CUfunction function, uint64_t x, uint64_t y, uint64_t z,
-                                  uint64_t threads) {
-    return cost_key((uintptr_t)function, x ^ y << 24 ^ z << 40 ^ threads << 53);
+static inline uint64_t shape_of(uint64_t x, uint64_t y, uint64_t z, uint64_t threads) {
+    return x ^ y << 24 ^ z << 40 ^ threads << 53;
 }
 
-static uint64_t configured_key(CUfunction function, const CUlaunchConfig *config) {
+static uint64_t configured_shape(const CUlaunchConfig *config) {
     if (!config)
         return 0;
-    return kernel_key(function, config->gridDimX, config->gridDimY, config->gridDimZ,
-                      (uint64_t)config->blockDimX * config->blockDimY * config->blockDimZ);
+    return shape_of(config->gridDimX, config->gridDimY, config->gridDimZ,
+                    (uint64_t)config->blockDimX * config->blockDimY * config->blockDimZ);
 }
 
 /* Sizes within an eighth of each other count as one kernel. */
-static uint64_t size_key(uint64_t size) {
+static uint64_t size_class(uint64_t size) {
     int shift = (int)most(60 - __builtin_clzll(size | 1), 0);
-    return cost_key(1, size >> shift << shift);
+    return size >> shift << shift;
 }
 
 static bool is_on_card(CUmemorytype type, CUdeviceptr address) {
@@ -58,9 +57,9 @@ static uint64_t boxes_size(const CUDA_MEMCPY3D_BATCH_OP *boxes, size_t count) {
 
 static struct admission admit_transfer(CUstream stream, bool on_card, uint64_t size) {
     if (on_card)
-        return slicer_admit(stream, size_key(size));
+        return slicer_admit(stream, NULL, size_class(size));
     if (size >= LARGE_HOST_COPY)
-        slicer_end_batch();
+        slicer_stream_waits();
     return (struct admission){0};
 }
 
@@ -75,8 +74,9 @@ static void remeasure(void) {
     struct admission admission = call;                                                             \
     TRY(admission.refusal)
 
-#define BEFORE_WORKS(in, key) ADMITTED(slicer_admit(plain_stream(in, per_thread), key))
-#define AFTER_WORKS(in, key) slicer_launched(admission, result)
+#define BEFORE_WORKS(in, what, shape)                                                              \
+    ADMITTED(slicer_admit(plain_stream(in, per_thread), what, shape))
+#define AFTER_WORKS(in, what, shape) slicer_launched(admission, result)
 
 #define BEFORE_MOVES(on_card, size)                                                                \
     ADMITTED(admit_transfer(STREAM, !PEEK(slicer_off) && (on_card), size))
@@ -110,7 +110,7 @@ static void remeasure(void) {
 
 /* Admitted first, so that the reserves are not locked while the launch is held back. */
 #define BEFORE_LAUNCHES_GRAPH                                                                      \
-    BEFORE_WORKS(stream, cost_key((uintptr_t)graph, 0));                                           \
+    BEFORE_WORKS(stream, graph, 0);                                                                \
     struct graph_request request;                                                                  \
     CUresult refusal = graphs_begin_backing(&request, graph, STREAM);                              \
     if (refusal) {                                                                                 \
@@ -118,16 +118,16 @@ static void remeasure(void) {
         return refusal;                                                                            \
     }
 #define AFTER_LAUNCHES_GRAPH                                                                       \
+    request.launches = true;                                                                       \
     AFTER_UPLOADS;                                                                                 \
-    AFTER_WORKS(, )
+    AFTER_WORKS(, , )
 
 #define BEFORE_ALLOCATES_FROM(pool)                                                                \
     struct pool_request request;                                                                   \
     TRY(pools_begin_allocation(&request, pool, size, STREAM))
-#define AFTER_ALLOCATES_FROM(pool) result = pools_end_allocation(&request, result, address, STREAM)
+#define AFTER_ALLOCATES_FROM(pool) result = pools_end_allocation(&request, result, address)
 
-#define BEFORE_FREES                                                                               \
-    struct entry allocation = linear_begin_free(stream_is_capturing(STREAM) ? 0 : address)
+#define BEFORE_FREES struct entry allocation = linear_begin_free_in(STREAM, address)
 #define AFTER_FREES result = linear_end_free(allocation, result)
 
 #define BEFORE_LENDS(handle) vmm_lend(handle)
@@ -152,11 +152,14 @@ static void remeasure(void) {
 #define BEFORE_ENDS_BATCH slicer_end_batch()
 #define AFTER_ENDS_BATCH
 
+#define BEFORE_HOLDS_STREAM slicer_stream_waits()
+#define AFTER_HOLDS_STREAM
+
 /* Pools give back their excess at a synchronize. */
 #define BEFORE_SYNCHRONIZES slicer_end_batch()
 #define AFTER_SYNCHRONIZES                                                                         \
     slicer_synchronized();                                                                         \
-    pools_refresh()
+    pools_refresh(true)
 
 #define BEFORE_DESTROYS_STREAM slicer_leave_stream(stream)
 #define AFTER_DESTROYS_STREAM
@@ -192,9 +195,9 @@ CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS *list, unsigned
     while (list && admitted < least(count, MAX_DEVICES_AT_ONCE) && !result) {
         const CUDA_LAUNCH_PARAMS *item = &list[admitted];
         /* Never a batch, which the next card's admission would close before the launch. */
-        admissions[admitted] = slicer_admit_slowly(
-            plain_stream(item->hStream, false),
-            kernel_key(item->function, item->gridDimX, item->gridDimY, item->gridDimZ, 0), false);
+        admissions[admitted] =
+            slicer_admit_slowly(plain_stream(item->hStream, false), item->function,
+                                shape_of(item->gridDimX, item->gridDimY, item->gridDimZ, 0), false);
         result = admissions[admitted++].refusal;
     }
     if (!result)

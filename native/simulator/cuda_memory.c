@@ -106,6 +106,10 @@ static void free_small(struct small_page *page, CUdeviceptr address) {
     free(page);
 }
 
+static uint64_t footprint(uint64_t size) {
+    return node->model.exact_bytes ? size : round_up(size, PAGE);
+}
+
 CUresult free_allocation(CUdeviceptr address, CUstream stream) {
     struct allocation *allocation = find_allocation(address);
     REQUIRE(allocation && allocation->address == address);
@@ -125,7 +129,7 @@ CUresult free_allocation(CUdeviceptr address, CUstream stream) {
     } else if (allocation->kind == LINEAR) {
         last_freed.address = address;
         last_freed.size = round_up(allocation->size, PAGE);
-        device_return(allocation->device, last_freed.size);
+        device_return(allocation->device, footprint(allocation->size));
     }
     free(allocation);
     return CUDA_SUCCESS;
@@ -137,9 +141,9 @@ API(cuMemAlloc_v2, CUdeviceptr *address, size_t size) {
     TRY(unsafe_during_capture());
     if (size > LARGEST)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    if (size <= PAGE / 2 && !narrow)
+    if (size <= PAGE / 2 && !narrow && !node->model.exact_bytes)
         return allocate_small(context, size, address);
-    TRY(device_take(context->device, round_up(size, PAGE)));
+    TRY(device_take(context->device, footprint(size)));
     *address = new_addresses(size);
     track((struct allocation){*address, size, LINEAR, context->device, NULL, {0}}, context);
     return CUDA_SUCCESS;

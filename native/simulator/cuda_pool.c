@@ -76,14 +76,19 @@ static CUresult allocate(CUdeviceptr *address, uint64_t size, CUmemoryPool pool,
         return CUDA_SUCCESS;
     }
     size = round_up(size, ALIGNMENT);
-    if (pool->used + size > pool->reserved) {
-        uint64_t growth = round_up(pool->used + size - pool->reserved, POOL_STEP);
+    /* Until a free is reached, only its own stream can have the memory. */
+    bool elsewhere = pool->being_freed && pool->last_free.queue != stream->last.queue &&
+                     !reached(pool->last_free);
+    uint64_t needed = pool->used + size + (elsewhere ? pool->being_freed : 0);
+    if (needed > pool->reserved) {
+        uint64_t growth = round_up(needed - pool->reserved, POOL_STEP);
         if (pool->device)
             TRY(device_take(pool->device, growth));
         pool->reserved += growth;
     }
     pool->used += size;
-    pool->being_freed -= size < pool->being_freed ? size : pool->being_freed;
+    if (!elsewhere)
+        pool->being_freed -= size < pool->being_freed ? size : pool->being_freed;
     *address = new_addresses(size);
     track((struct allocation){*address, size, POOLED, pool->device, pool, {0}}, NULL);
     return CUDA_SUCCESS;
@@ -156,6 +161,7 @@ API(cuMemPoolSetAttribute, CUmemoryPool pool, CUmemPool_attribute attribute, voi
 
 API(cuMemPoolGetAttribute, CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
     ENTER_POOL(pool);
+    TRY(unsafe_during_capture());
     REQUIRE(value && attribute >= CU_MEMPOOL_ATTR_RELEASE_THRESHOLD &&
             attribute <= CU_MEMPOOL_ATTR_USED_MEM_HIGH);
     if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD)

@@ -169,6 +169,32 @@ def changing(program, lengths, phase=None):
             launches[length if phase else chance.choice(lengths)]()
 
 
+def with_pauses(program, lengths, pause):
+    """Waits for each kernel in a way that the library cannot see."""
+    launches = [kernel(program, length) for length in lengths]
+    for launch, length in itertools.cycle(zip(launches, lengths, strict=True)):
+        launch()
+        time.sleep((length + pause) / 1e9)
+
+
+def new_shapes(program, length):
+    """Never the same grid twice."""
+    launch, parameters = program.driver.function("cuLaunchKernel"), _parameters(length)
+    function = ctypes.c_void_p(program.spinner.function)
+    for blocks in itertools.count(1):
+        launch(function, blocks, 1, 1, 32, 1, 1, 0, None, parameters, None)
+
+
+def behind_waits(program, wait, length):
+    """As a loader's copy holds up the kernels that follow it."""
+    launch, sleep = kernel(program, length), ctypes.CDLL(None).usleep
+    while True:
+        program.driver.call("cuLaunchHostFunc", 0, sleep, wait // US)
+        for _ in range(4):
+            launch()
+        program.driver.call("cuStreamSynchronize", 0)
+
+
 def on_two_cards(program, lengths):
     """One thread for each card."""
 

@@ -10,6 +10,7 @@ import pytest
 from tests.native.checks import CONTEXT, code_of, eventually, fits, room_is
 from vcuda.cuda import OUT_OF_MEMORY
 from vcuda.messages import Kind, Message, decode_message, encode_message
+from vcuda.selftest import routes
 from vcuda.sizes import GIB, MIB
 
 BIG_MODULE = f".global .b8 table[{298 * MIB}];".encode()
@@ -75,6 +76,19 @@ def test_stacks_that_grow_inside_a_launch_are_charged_and_then_block_allocations
     assert eventually(lambda: guest.books() == node.memory())
     assert not fits(process, 1)
     assert process.free_and_total() == (0, 600 * MIB)
+
+
+@pytest.mark.parametrize("size", [4096, MIB + 4096])
+def test_an_overestimate_is_refunded_once_and_not_again_at_the_free(make_node, size):
+    def fill_free_and_fill(program):
+        first = routes.fill(program.driver, routes.linear, size, 2000 * size)
+        first.release(program.driver)
+        return first.granted, routes.fill(program.driver, routes.linear, 2 * MIB, 2 * GIB).granted
+
+    node = make_node(exact_bytes=True)
+    small, large = node.tenant().open().run(fill_free_and_fill)
+    assert small > min(2000 * size, GIB - CONTEXT - 2 * MIB)
+    assert large == GIB - CONTEXT
 
 
 def test_the_manager_can_report_growth_unasked(node):

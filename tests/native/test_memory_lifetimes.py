@@ -6,6 +6,7 @@ import struct
 
 import pytest
 
+from tests.native import loads
 from tests.native.checks import CONTEXT, code_of, fits, room_is
 from vcuda.cuda import OUT_OF_MEMORY
 from vcuda.selftest import routes
@@ -13,7 +14,7 @@ from vcuda.sizes import GIB, MIB
 
 ROOM = 768 * MIB
 HALF = 512 * MIB
-AS_DESCRIPTOR, ON_HOST, DEFERRED_MAPPING = 1, 2, 0x80
+AS_DESCRIPTOR, ON_HOST, DEFERRED_MAPPING, AUTO_FREE_ON_LAUNCH = 1, 2, 0x80, 1
 
 
 @pytest.fixture
@@ -42,6 +43,28 @@ def test_a_pool_at_the_cap_reuses_its_own_freed_memory(process):
     for _ in range(3):
         process.call("cuMemFreeAsync", process.get("cuMemAllocAsync", ROOM, 0), 0)
     assert code_of(process, "cuMemAllocAsync", ROOM + 1, 0) == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_memory_freed_in_a_busy_stream_goes_to_another_once_it_is_free(node, guest, per_thread):
+    def move_between_streams(program):
+        driver = program.driver
+        busy, other = driver.get("cuStreamCreate", 1), 0
+        address = driver.get("cuMemAllocAsync", HALF, busy)
+        loads.kernel(program, 100 * loads.MS, busy)()
+        driver.call("cuMemFreeAsync", address, busy)
+        return driver.get("cuMemAllocAsync", HALF, other)
+
+    assert guest.open(kernels=True, per_thread=per_thread).run(move_between_streams)
+    assert node.simulator.counts()[0].peak_memory <= CONTEXT + ROOM
+
+
+def test_asking_about_memory_does_not_spoil_a_capture(process):
+    stream = process.get("cuStreamCreate", 1)
+    process.get("cuMemAllocAsync", MIB, stream)
+    assert process.run(
+        lambda program: loads.capture(program, program.driver.free_and_total, stream)
+    )
 
 
 @pytest.mark.parametrize("free", [("cuMemFree_v2",), ("cuMemFreeAsync", 0)])
@@ -123,8 +146,6 @@ def test_shared_memory_is_charged_to_its_creator_alone(node, guest, process):
 
 def scratch_graph(program, *sizes):
     """Allocates and frees each size in turn."""
-    from tests.native.loads import capture
-
     driver = program.driver
     stream = driver.get("cuStreamCreate", 1)
 
@@ -132,7 +153,7 @@ def scratch_graph(program, *sizes):
         for size in sizes:
             driver.call("cuMemFreeAsync", driver.get("cuMemAllocAsync", size, stream), stream)
 
-    return capture(program, use_each, stream)
+    return loads.capture(program, use_each, stream)
 
 
 def test_graph_memory_is_charged_when_it_is_backed_and_is_reused(node, guest, process):
@@ -144,6 +165,22 @@ def test_graph_memory_is_charged_when_it_is_backed_and_is_reused(node, guest, pr
         assert guest.books() == node.memory() == CONTEXT + HALF
     process.call("cuCtxSynchronize")
     assert room_is(process, ROOM)
+
+
+def test_a_graph_that_frees_at_each_launch_can_be_uploaded_and_replayed_at_the_cap(node, process):
+    def capture_allocation(program):
+        driver, graph = program.driver, ctypes.c_uint64()
+        stream = driver.get("cuStreamCreate", 1)
+        driver.call("cuStreamBeginCapture_v2", stream, 0)
+        driver.get("cuMemAllocAsync", ROOM, stream)
+        driver.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+        return driver.get("cuGraphInstantiateWithFlags", graph.value, AUTO_FREE_ON_LAUNCH)
+
+    graph, rival = process.run(capture_allocation), process.run(capture_allocation)
+    for call in ["cuGraphUpload"] + ["cuGraphLaunch"] * 3:
+        process.call(call, graph, 0)
+    assert code_of(process, "cuGraphLaunch", rival, 0, output=False) == OUT_OF_MEMORY
+    assert node.simulator.counts()[0].peak_memory == CONTEXT + ROOM
 
 
 @pytest.mark.parametrize("call", ["cuGraphUpload", "cuGraphLaunch", "cuGraphLaunch_ptsz"])

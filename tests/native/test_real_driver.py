@@ -31,6 +31,7 @@ def test_the_hook_handed_out_belongs_to_the_export_that_the_driver_chose(node, l
         guest.start(LD_LIBRARY_PATH=str(libcuda.parent)).run(look_up_all, names)
         for guest in (node.tenant(), node.unlimited())
     )
+    assert node.processes[0].log.read_text() == ""
     hooked, handed_out = set(HOOKED), set()
     for key, (code, status, chosen) in theirs.items():
         if chosen and chosen[1] in hooked:
@@ -112,4 +113,4 @@ def test_a_form_newer_than_the_library_passes_through_with_a_warning(node, tmp_p
 
     process = node.tenant().start(LD_LIBRARY_PATH=str(tmp_path))
     assert process.run(ask) == ("theirs", "cuMemAlloc_v9")
-    assert "cuMemAlloc of CUDA 19000 is newer than this library" in process.log.read_text()
+    assert "this form of cuMemAlloc (CUDA 19000) is unknown" in process.log.read_text()

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import statistics
+import threading
 import time
 
 import pytest
@@ -55,6 +56,7 @@ def test_every_way_to_put_work_on_the_card_is_charged(make_node, per_thread):
         (108, loads.flood, {"length": 200 * US, "streams": 2, "threads": 4}),
         (132, loads.launch_and_wait, {"length": 100 * US}),
         (132, loads.launch_and_wait, {"length": 10 * MS, "polling": True}),
+        (132, loads.new_shapes, {"length": 100 * US}),
         (132, loads.changing, {"lengths": (50 * US, MS, 10 * MS)}),
     ],
 )
@@ -78,6 +80,41 @@ def test_a_tenant_that_waits_for_each_kernel_is_not_crowded_out(node):
     waiting = node.tenant(40)
     waiting.open(kernels=True).begin(loads.launch_and_wait, 500 * US)
     holds(node, [waiting, flooding(node, 40)], [38, 40])
+
+
+def test_a_per_thread_stream_is_charged_for_kernels_longer_than_predicted(node):
+    guest = node.tenant(20)
+    guest.open(kernels=True, per_thread=True).begin(loads.with_pauses, (20 * US, 8 * MS), MS)
+    holds(node, [guest], [20])
+
+
+def test_a_stream_that_waits_keeps_neither_the_turn_nor_a_charge(node):
+    loader = node.tenant(30)
+    loader.open(kernels=True).begin(loads.behind_waits, 40 * MS, 2 * MS)
+    holds(node, [loader, flooding(node, 70, 2 * MS)], [17, 70])
+
+
+def test_a_stream_that_waits_on_one_card_does_not_lift_the_share_on_another(make_node):
+    def wait_and_flood(program):
+        other = type(program)()
+        threading.Thread(
+            target=lambda: other.open(1, kernels=True) or loads.launch_and_wait(other, 5 * MS)
+        ).start()
+        loads.behind_waits(program, 40 * MS, 100 * US)
+
+    node = make_node("2x16GiB")
+    guest = node.tenant(20, cards=(0, 1))
+    guest.open(kernels=True).begin(wait_and_flood)
+    holds(node, [guest], [20], card=1)
+
+
+@pytest.mark.parametrize("name", ["cuDeviceGetUuid", "cuEventElapsedTime", "cuStreamGetCtx"])
+def test_a_share_holds_on_a_driver_that_lacks_an_older_call(node, name):
+    for library in node.directory.glob("simulator/*/libcuda.so.1"):
+        library.write_bytes(
+            library.read_bytes().replace(f"{name}\0".encode(), f"x{name[1:]}\0".encode())
+        )
+    holds(node, [flooding(node, 30, 5 * MS, streams=1)], [30], seconds=0.5)
 
 
 def test_one_share_covers_all_of_a_containers_processes(node):

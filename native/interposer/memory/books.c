@@ -54,6 +54,9 @@ bool books_reserve(int card, int64_t bytes) {
 void books_settle(int card, int64_t pending, int64_t kept) {
     books[card].pending -= pending;
     books[card].settled += kept;
+    /* Our overestimate may have been of this very memory. The next measurement tells. */
+    if (kept < 0 && books[card].hidden < 0)
+        books[card].hidden = least(books[card].hidden - kept, 0);
     record_change(card);
 }
 
@@ -85,6 +88,12 @@ void books_hide(int card, int64_t bytes) {
     HOLD(&books_lock);
     books[card].hidden += bytes;
     books_settle(card, 0, -bytes);
+}
+
+void books_explain(int card, int64_t bytes) {
+    books[card].hidden -= bytes;
+    books[card].settled += bytes;
+    record_change(card);
 }
 
 void books_unhide(int card, int64_t bytes) {

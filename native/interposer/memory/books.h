@@ -15,6 +15,8 @@ void books_settle(int card, int64_t pending, int64_t kept);
 void books_begin_free(int card, int64_t bytes);
 /* Managed memory is held, but NVML may or may not count it. */
 void books_count_managed(int card, int64_t change);
+/* Moves bytes, or an overestimate, from what NVML showed to our records. */
+void books_explain(int card, int64_t bytes);
 void books_forget_hidden(int card);
 
 /* These take the lock themselves. */

@@ -45,7 +45,7 @@ void memory_after_fork(void) {
 static int64_t room_left(int card) {
     tenant_reap();
     vmm_sweep_exports();
-    pools_refresh();
+    pools_refresh(false);
     return most(card_cap(card) - tenant_used(card), 0);
 }
 

@@ -78,11 +78,8 @@ static struct context *add(struct context contents, int64_t reserved) {
  * primary itself through the runtime's private tables. */
 static CUresult adopt(CUcontext handle, struct context **context) {
     CUdevice device;
-    CUcontext popped;
-    TRY(DRIVER(cuCtxPushCurrent_v2, handle));
-    CUresult result = DRIVER(cuCtxGetDevice, &device);
-    DRIVER(cuCtxPopCurrent_v2, &popped);
-    TRY(result);
+    IN_CONTEXT(handle);
+    TRY(DRIVER(cuCtxGetDevice, &device));
     int card;
     TRY(card_to_charge(device, &card));
     if (card == NO_CARD)
@@ -113,7 +110,7 @@ CUresult context_find(CUcontext handle, struct context **context) {
 
 CUresult context_of_stream(CUstream stream, struct context **context) {
     CUcontext handle = NULL;
-    if (stream && stream != CU_STREAM_PER_THREAD)
+    if (stream && stream != CU_STREAM_PER_THREAD && HAS(CUDA, cuStreamGetCtx))
         TRY(DRIVER(cuStreamGetCtx, stream, &handle));
     else
         TRY(DRIVER(cuCtxGetCurrent, &handle));
@@ -186,8 +183,13 @@ static CUresult end_creation(struct creation *creation, CUresult result, const C
     bool known = monitor_measure(card);
     int64_t measured = known ? cost + books_hidden(card) - creation->hidden_before
                              : estimate(context->device, card);
-    if (known && first && measured > 0)
-        POKE(tenant.cards[card].context_bytes, measured);
+    if (known && measured > 0) {
+        HOLD(&books_lock);
+        books_explain(card, measured - cost);
+        context->cost = measured;
+        if (first)
+            POKE(tenant.cards[card].context_bytes, measured);
+    }
     if (measured > cost)
         tenant_reap();
     if (known ? measured <= cost || tenant_used(card) <= card_cap(card) : !creation->on_trial)

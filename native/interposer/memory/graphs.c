@@ -10,10 +10,14 @@
 struct graph {
     int64_t needs[VCUDA_MAX_CARDS];
     int64_t unfreed; /* allocations that outlive a launch */
+    bool frees_on_launch;
+    uint64_t launched_in; /* the era of its last launch; 0 before the first */
 };
 
 /* All under reserves_lock. Only graphs that allocate are in the table. */
 static struct table graphs;
+/* Ends whenever memory that a graph held from its last launch may have gone elsewhere. */
+static uint64_t era = 1;
 static struct reserve {
     CUdevice device;
     int64_t charged;
@@ -83,7 +87,7 @@ static int by_start(const void *left, const void *right) {
 }
 
 /* Allocations whose lives do not overlap share addresses, so the pages covered are the need. */
-static CUresult survey_graph(CUgraph source, struct graph **graph) {
+static CUresult survey_graph(CUgraph source, uint64_t flags, struct graph **graph) {
     struct survey survey = {0};
     CUresult result = walk(&survey, source, 0);
     *graph = !result && survey.count ? calloc(1, sizeof **graph) : NULL;
@@ -97,6 +101,7 @@ static CUresult survey_graph(CUgraph source, struct graph **graph) {
             (*graph)->needs[each->card] += (covered - start) * PAGE;
         }
         (*graph)->unfreed = survey.unfreed;
+        (*graph)->frees_on_launch = flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     }
     free(survey.ranges);
     return !result && survey.count && !*graph ? CUDA_ERROR_OUT_OF_MEMORY : result;
@@ -112,14 +117,17 @@ static void remember(CUgraphExec handle, struct graph *graph) {
 static void refresh(int card, int64_t reserved) {
     struct reserve *reserve = &reserves[card];
     cuuint64_t charge = reserve->charged + reserved;
+    RELAXED();
     DRIVER(cuDeviceGetGraphMemAttribute, PEEK(reserve->device),
            CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &charge);
     int64_t growth = as_bytes(charge) - reserve->charged;
     cap_settle(card, reserved, growth);
     reserve_grew(growth);
     reserve->charged += growth;
-    if (growth < 0)
+    if (growth < 0) {
         reserve->reusable = 0;
+        era++;
+    }
 }
 
 void graphs_trim(int card) {
@@ -133,6 +141,8 @@ void graphs_trim(int card) {
 
 static int64_t shortfall(const struct graph *graph, int card, CUstream stream) {
     const struct reserve *reserve = &reserves[card];
+    if (graph->frees_on_launch && graph->launched_in == era)
+        return 0;
     return reserve_growth(graph->needs[card] - (reserve->stream == stream ? reserve->reusable : 0));
 }
 
@@ -159,7 +169,7 @@ CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec handle,
 }
 
 CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream) {
-    const struct graph *graph = request->graph;
+    struct graph *graph = request->graph;
     if (!graph)
         return result;
     for (int card = 0; card < (int)tenant.quota.card_count; card++) {
@@ -170,8 +180,13 @@ CUresult graphs_end_backing(const struct graph_request *request, CUresult result
         if (result)
             continue;
         int64_t earlier = reserve->stream == stream ? reserve->reusable : 0;
-        reserve->reusable = graph->unfreed > 0 ? 0 : most(earlier, graph->needs[card]);
+        reserve->reusable =
+            request->launches && graph->unfreed > 0 ? 0 : most(earlier, graph->needs[card]);
         reserve->stream = stream;
+    }
+    if (!result && request->launches) {
+        era += !graph->frees_on_launch || !graph->launched_in;
+        graph->launched_in = era;
     }
     pthread_mutex_unlock(&reserves_lock);
     return result;
@@ -190,35 +205,42 @@ static CUresult instantiated(CUresult result, const CUgraphExec *handle, struct 
     return CUDA_SUCCESS;
 }
 
-#define INSTANTIATE(name, parameters, handle_pointer, ...)                                         \
+static uint64_t flags_of(CUgraphExec handle) {
+    HOLD(&reserves_lock);
+    const struct entry *known = table_find(&graphs, (uintptr_t)handle);
+    bool frees = known && ((const struct graph *)known->owner)->frees_on_launch;
+    return frees ? CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH : 0;
+}
+
+#define INSTANTIATE(name, parameters, flags, handle_pointer, ...)                                  \
     CUresult name parameters {                                                                     \
         struct graph *graph;                                                                       \
-        TRY(survey_graph(source, &graph));                                                         \
+        TRY(survey_graph(source, flags, &graph));                                                  \
         return instantiated(DRIVER(name, __VA_ARGS__), handle_pointer, graph);                     \
     }
 #define INSTANTIATE_WITH_LOG(name)                                                                 \
     INSTANTIATE(                                                                                   \
         name,                                                                                      \
-        (CUgraphExec * handle, CUgraph source, CUgraphNode * failed, char *log, size_t size),      \
+        (CUgraphExec * handle, CUgraph source, CUgraphNode * failed, char *log, size_t size), 0,   \
         handle, handle, source, failed, log, size)
 
 INSTANTIATE_WITH_LOG(cuGraphInstantiate)
 INSTANTIATE_WITH_LOG(cuGraphInstantiate_v2)
 INSTANTIATE(cuGraphInstantiateWithFlags,
-            (CUgraphExec * handle, CUgraph source, unsigned long long flags), handle, handle,
+            (CUgraphExec * handle, CUgraph source, unsigned long long flags), flags, handle, handle,
             source, flags)
 INSTANTIATE(cuGraphExecUpdate,
             (CUgraphExec handle, CUgraph source, CUgraphNode *failed, CUgraphExecUpdateResult *why),
-            &handle, handle, source, failed, why)
+            flags_of(handle), &handle, handle, source, failed, why)
 INSTANTIATE(cuGraphExecUpdate_v2,
-            (CUgraphExec handle, CUgraph source, CUgraphExecUpdateResultInfo *why), &handle, handle,
-            source, why)
+            (CUgraphExec handle, CUgraph source, CUgraphExecUpdateResultInfo *why),
+            flags_of(handle), &handle, handle, source, why)
 
 /* This form can upload as well. */
 #define INSTANTIATE_WITH_PARAMS(name, per_thread)                                                  \
     CUresult name(CUgraphExec *handle, CUgraph source, CUDA_GRAPH_INSTANTIATE_PARAMS *how) {       \
         struct graph *graph;                                                                       \
-        TRY(survey_graph(source, &graph));                                                         \
+        TRY(survey_graph(source, how ? how->flags : 0, &graph));                                   \
         struct graph_request request = {0};                                                        \
         CUstream stream = how ? plain_stream(how->hUploadStream, per_thread) : NULL;               \
         bool backs = graph && how && how->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;              \

@@ -127,8 +127,8 @@ CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
     ALLOCATE(true, as_bytes(size), DRIVER(cuMemAllocManaged, address, size, flags), as_bytes(size));
 }
 
-void linear_track_pooled(CUdeviceptr address, void *pool) {
-    table_put(&allocations, (struct entry){address, 0, pool, 0, POOLED});
+void linear_track_pooled(CUdeviceptr address, int64_t size, void *pool) {
+    table_put(&allocations, (struct entry){address, size, pool, 0, POOLED});
 }
 
 static int card_of(const struct entry *allocation) {
@@ -158,6 +158,14 @@ struct entry linear_begin_free(CUdeviceptr address) {
                             allocation.kind == MANAGED ? -allocation.bytes : 0);
         books_begin_free(card_of(&allocation), charge_of(&allocation));
     }
+    return allocation;
+}
+
+struct entry linear_begin_free_in(CUstream stream, CUdeviceptr address) {
+    /* A captured free is the graph's. */
+    struct entry allocation = linear_begin_free(stream_is_capturing(stream) ? 0 : address);
+    if (allocation.key && allocation.kind == POOLED)
+        pools_freeing(allocation.owner, allocation.bytes, stream);
     return allocation;
 }
 

@@ -47,9 +47,10 @@ void contexts_after_fork(void);
 
 /* linear.c */
 struct entry linear_begin_free(CUdeviceptr address);
+struct entry linear_begin_free_in(CUstream stream, CUdeviceptr address);
 CUresult linear_end_free(struct entry allocation, CUresult result);
-void linear_track_pooled(CUdeviceptr address, void *pool); /* under books_lock */
-void linear_forget(struct context *context);               /* under books_lock */
+void linear_track_pooled(CUdeviceptr address, int64_t size, void *pool); /* under books_lock */
+void linear_forget(struct context *context);                             /* under books_lock */
 void linear_after_fork(void);
 
 /* arrays.c */
@@ -62,13 +63,15 @@ extern pthread_mutex_t reserves_lock;
 struct pool_request {
     struct pool *pool;
     int64_t size, reserved;
+    CUstream stream;
 };
 CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool pool, size_t size,
                                 CUstream stream);
 CUresult pools_end_allocation(const struct pool_request *request, CUresult result,
-                              const CUdeviceptr *address, CUstream stream);
+                              const CUdeviceptr *address);
+void pools_freeing(struct pool *pool, int64_t size, CUstream stream);
 void pools_freed(struct pool *pool);
-void pools_refresh(void);
+void pools_refresh(bool synchronized);
 void pools_trim(int card);
 int64_t reserve_growth(int64_t bytes);
 void reserve_grew(int64_t growth);
@@ -77,6 +80,7 @@ void pools_after_fork(void);
 /* graphs.c */
 struct graph_request {
     struct graph *graph;
+    bool launches; /* set by the caller, once the request has begun */
     int64_t reserved[VCUDA_MAX_CARDS];
 };
 CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec graph, CUstream stream);

@@ -4,11 +4,16 @@
 
 /* How much a pool grows by is not documented. Assume this, until one grows by less. */
 #define LARGEST_STEP (32 * MIB)
+#define LONGEST_WAIT_FOR_FREE SECOND
 
 struct pool {
     CUmemoryPool handle;
     int card; /* NO_CARD for host memory */
     int64_t charged, allocations;
+    /* Freed since the last synchronize. Only that stream is sure to be able to reuse it. */
+    int64_t freeing;
+    CUstream freeing_in;
+    bool in_several;
     bool destroyed; /* its memory goes with its last allocation */
     struct pool *next;
 };
@@ -49,6 +54,7 @@ static struct pool *find_or_add(CUmemoryPool handle, int card) {
 
 static int64_t attribute(const struct pool *pool, CUmemPool_attribute which, int64_t otherwise) {
     cuuint64_t value;
+    RELAXED();
     return DRIVER(cuMemPoolGetAttribute, pool->handle, which, &value) ? otherwise : as_bytes(value);
 }
 
@@ -63,12 +69,14 @@ static void refresh(struct pool *pool) {
         book(pool, 0, attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, pool->charged));
 }
 
-void pools_refresh(void) {
+void pools_refresh(bool synchronized) {
     if (!PEEK(pools))
         return;
     HOLD(&reserves_lock);
-    for (struct pool *pool = pools; pool; pool = pool->next)
+    for (struct pool *pool = pools; pool; pool = pool->next) {
         refresh(pool);
+        pool->freeing = synchronized ? 0 : pool->freeing;
+    }
 }
 
 void pools_trim(int card) {
@@ -82,9 +90,19 @@ void pools_trim(int card) {
     }
 }
 
-static int64_t shortfall(const struct pool *pool, int64_t size) {
+/* Small pieces may be idle and yet never released, so for a small request all that is idle counts.
+ */
+static bool awaits_another_stream(const struct pool_request *request) {
+    const struct pool *pool = request->pool;
+    return pool->freeing > 0 && request->size > step &&
+           (pool->in_several || pool->freeing_in != request->stream);
+}
+
+static int64_t shortfall(const struct pool_request *request) {
+    const struct pool *pool = request->pool;
     int64_t idle = pool->charged - attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
-    return reserve_growth(size - most(idle, 0));
+    idle -= awaits_another_stream(request) ? pool->freeing : 0;
+    return reserve_growth(request->size - most(idle, 0));
 }
 
 static bool reserve(struct pool_request *request) {
@@ -97,11 +115,11 @@ static bool reserve(struct pool_request *request) {
     if (roomy)
         return true;
     refresh(pool);
-    request->reserved = shortfall(pool, request->size);
+    request->reserved = shortfall(request);
     if (!cap_reserve(pool->card, request->reserved))
         return false;
     /* Making room may have trimmed this very pool. */
-    int64_t more = most(shortfall(pool, request->size) - request->reserved, 0);
+    int64_t more = most(shortfall(request) - request->reserved, 0);
     if (!cap_reserve(pool->card, more)) {
         cap_settle(pool->card, request->reserved, 0);
         return false;
@@ -110,19 +128,34 @@ static bool reserve(struct pool_request *request) {
     return true;
 }
 
+/* A driver that is out of memory would make this stream wait for the other's free. So do we. */
+static bool reserve_patiently(struct pool_request *request) {
+    const struct pool *pool = request->pool;
+    int64_t deadline = clock_now() + LONGEST_WAIT_FOR_FREE;
+    while (!reserve(request)) {
+        int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
+        int64_t room = card_cap(pool->card) - tenant_used(pool->card) + pool->charged - used;
+        if (!awaits_another_stream(request) || room < request->size || clock_now() > deadline)
+            return false;
+        sleep_for(MILLISECOND);
+    }
+    return true;
+}
+
 /* If the request then names a pool, reserves_lock is held until pools_end_allocation. */
 CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool handle, size_t size,
                                 CUstream stream) {
-    *request = (struct pool_request){.size = as_bytes(size)};
+    *request = (struct pool_request){.size = as_bytes(size), .stream = stream};
     if (!size || stream_is_capturing(stream))
         return CUDA_SUCCESS; /* a captured allocation is the graph's */
     struct context *context;
     TRY(context_of_stream(stream, &context));
-    if (!handle)
-        TRY(DRIVER(cuDeviceGetMemPool, &handle, context->device));
+    RELAXED();
+    if (!handle && DRIVER(cuDeviceGetMemPool, &handle, context->device))
+        TRY(DRIVER(cuDeviceGetDefaultMemPool, &handle, context->device));
     pthread_mutex_lock(&reserves_lock);
     struct pool *pool = request->pool = find_or_add(handle, context->card);
-    if (pool && (pool->card < 0 || reserve(request)))
+    if (pool && (pool->card < 0 || reserve_patiently(request)))
         return CUDA_SUCCESS;
     int card = pool ? pool->card : context->card;
     pthread_mutex_unlock(&reserves_lock);
@@ -130,7 +163,7 @@ CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool handl
 }
 
 static CUresult book_allocation(const struct pool_request *request, CUresult result,
-                                const CUdeviceptr *address, CUstream stream) {
+                                const CUdeviceptr *address) {
     struct pool *pool = request->pool;
     if (pool->card < 0)
         return result;
@@ -139,24 +172,26 @@ static CUresult book_allocation(const struct pool_request *request, CUresult res
     if (result)
         return result;
     reserve_grew(pool->charged - before);
-    if (pool->charged - before > request->reserved &&
-        tenant_used(pool->card) > card_cap(pool->card)) {
+    bool unreserved = !request->reserved || pool->charged - before > request->reserved;
+    if (unreserved && tenant_used(pool->card) > card_cap(pool->card)) {
         /* The driver releases the growth once the stream gets here. Until then it stays charged. */
-        DRIVER(cuMemFreeAsync, *address, stream);
+        DRIVER(cuMemFreeAsync, *address, request->stream);
         pools_trim(pool->card);
         return cap_refuse(pool->card, request->size);
     }
     pool->allocations++;
+    if (pool->charged == before)
+        pool->freeing = most(pool->freeing - request->size, 0);
     HOLD(&books_lock);
-    linear_track_pooled(*address, pool);
+    linear_track_pooled(*address, request->size, pool);
     return CUDA_SUCCESS;
 }
 
 CUresult pools_end_allocation(const struct pool_request *request, CUresult result,
-                              const CUdeviceptr *address, CUstream stream) {
+                              const CUdeviceptr *address) {
     if (!request->pool)
         return result;
-    result = book_allocation(request, result, address, stream);
+    result = book_allocation(request, result, address);
     pthread_mutex_unlock(&reserves_lock);
     return result;
 }
@@ -171,6 +206,13 @@ static void drop_if_gone(struct pool *pool) {
         link = &(*link)->next;
     POKE(*link, pool->next);
     free(pool);
+}
+
+void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
+    HOLD(&reserves_lock);
+    pool->in_several = pool->freeing && (pool->in_several || pool->freeing_in != stream);
+    pool->freeing = least(pool->freeing + size, pool->charged);
+    pool->freeing_in = stream;
 }
 
 void pools_freed(struct pool *pool) {
@@ -219,7 +261,7 @@ DEVICE_POOL(cuDeviceGetMemPool)
 
 CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep) {
     TRY(DRIVER(cuMemPoolTrimTo, handle, keep));
-    pools_refresh();
+    pools_refresh(false);
     return CUDA_SUCCESS;
 }
 

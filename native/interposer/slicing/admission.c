@@ -3,6 +3,8 @@
 #include "lane.h"
 
 #define MOST_IN_FLIGHT (MAX_BRACKETS / 2)
+/* Beyond this a launch waits for credit, whatever is waiting for it. */
+#define DEEPEST_FORCED_DEBT (500 * MILLISECOND)
 #define COLLECT_PERIOD (100 * MICROSECOND)
 /* A sleep overshoots by about this much, so the last of a wait that idles the card is spun. */
 #define OVERSHOOT (80 * MICROSECOND)
@@ -25,8 +27,8 @@ static bool window_has_room(const struct lane *lane, const struct launch *launch
 }
 
 /* Whether overdue work, on this card or another, could be waiting for this launch. */
-static bool may_be_awaited(const struct lane *lane, const struct launch *launch) {
-    if (!lanes_overdue())
+static bool may_be_awaited(const struct lane *lane, const struct launch *launch, int64_t now) {
+    if (!lanes_overdue() || share_paid_at(lane->card) - now > DEEPEST_FORCED_DEBT)
         return false;
     for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
         if (bracket->first.queue == launch->queue)
@@ -87,7 +89,7 @@ static struct permit wait_in_line(struct lane *lane, const struct launch *launch
             if (may_go(lane, launch, &permit, now, &bell_wait))
                 return permit;
         }
-        if (may_be_awaited(lane, launch)) {
+        if (may_be_awaited(lane, launch, now)) {
             lane->forced_at = now;
             return (struct permit){.forced = true};
         }

@@ -9,6 +9,7 @@
 /* A stream holds about 1,000 commands. Past that, recording an event would block with the lane
  * locked, so launches this far back are charged their prediction. */
 #define DEEPEST_QUEUE 768
+#define FEWEST_WORTH_BATCHING 4
 #define OLDEST_BATCH (5 * MILLISECOND)
 #define FIRST_PATIENCE (100 * MILLISECOND)
 #define LAST_PATIENCE SECOND
@@ -55,6 +56,7 @@ static struct bracket *begin(struct lane *lane, const struct launch *launch, str
     bracket->began_at = !ahead || ahead->stale ? now : 0;
     bracket->patience = ahead && ahead->stale ? ahead->patience : FIRST_PATIENCE;
     bracket->stale = bracket->blocked = ahead && ahead->blocked && launch->known;
+    bracket->permit.brief |= bracket->blocked;
     bracket->launches_seen = 1;
     bracket->ahead = ahead;
     if (ahead)
@@ -73,7 +75,11 @@ struct bracket *bracket_open(struct lane *lane, const struct launch *launch, str
                  ++lane->opened % ONE_SINGLE_IN;
     lane->singles_owed -= lane->singles_owed > 0;
     if (!batch && timer_wants_calibration(launch->context)) {
-        struct launch nothing = {launch->context, launch->stream, launch->queue, 0, true, 0, 0};
+        struct launch nothing = {.context = launch->context,
+                                 .stream = launch->stream,
+                                 .queue = launch->queue,
+                                 .known = true,
+                                 .after_wait = launch->after_wait};
         struct bracket *empty = begin(lane, &nothing, permit, false);
         if (empty)
             bracket_close(empty, true, empty->opened_at);
@@ -90,14 +96,12 @@ struct bracket *bracket_open(struct lane *lane, const struct launch *launch, str
 
 void bracket_close(struct bracket *bracket, bool by_owner, int64_t now) {
     struct launch *first = &bracket->first;
-    CUcontext popped;
     POKE(bracket->tally.serial, PEEK(bracket->tally.serial) + 1);
     if (by_owner) {
         bracket->end = timer_record(first->context, first->stream);
-    } else if (first->stream != CU_STREAM_PER_THREAD && /* which only its thread can name */
-               !DRIVER(cuCtxPushCurrent_v2, first->context->handle)) {
+    } else if (first->stream != CU_STREAM_PER_THREAD) { /* which only its thread can name */
+        IN_CONTEXT(first->context->handle);
         bracket->end = timer_record(first->context, first->stream);
-        DRIVER(cuCtxPopCurrent_v2, &popped);
     }
     bracket->state = CLOSED;
     bracket->closed_at = now;
@@ -119,8 +123,12 @@ static void close_if_quiet(struct bracket *batch, int64_t now) {
     if (launches != batch->launches_seen)
         batch->quiet_since = now;
     batch->launches_seen = launches;
-    if (now - batch->quiet_since >= IDLE || now - batch->opened_at >= OLDEST_BATCH)
-        bracket_close(batch, false, now);
+    if (now - batch->quiet_since < IDLE && now - batch->opened_at < OLDEST_BATCH)
+        return;
+    bracket_close(batch, false, now);
+    /* It is charged little but its prediction, so that must not become the rule. */
+    if (!batch->end || launches < FEWEST_WORTH_BATCHING)
+        batch->lane->singles_owed = most(batch->lane->singles_owed, BATCH_LAUNCHES);
 }
 
 static void settle(struct bracket **link, int64_t now) {
@@ -152,6 +160,16 @@ static void settle(struct bracket **link, int64_t now) {
     lane->spare = bracket;
 }
 
+static bool is_late(const struct bracket *bracket) {
+    return bracket->pending_at - bracket->began_at >
+           2 * PEEK(bracket->tally.predicted) + LONGEST_NAP;
+}
+
+static bool stands_behind_wait(const struct bracket *bracket) {
+    return bracket->first.after_wait && !bracket->started &&
+           bracket->pending_at - bracket->began_at > IDLE;
+}
+
 static bool has_finished(struct bracket *bracket, int64_t now) {
     if (bracket->state != CLOSED || bracket->ahead)
         return false;
@@ -160,6 +178,9 @@ static bool has_finished(struct bracket *bracket, int64_t now) {
     if (DRIVER(cuEventQuery, bracket->end) != CUDA_ERROR_NOT_READY)
         return true;
     bracket->pending_at = now;
+    if (!bracket->started && (bracket->first.after_wait || is_late(bracket)))
+        bracket->started =
+            !bracket->start || DRIVER(cuEventQuery, bracket->start) != CUDA_ERROR_NOT_READY;
     for (struct bracket *later = bracket->behind; later; later = later->behind)
         later->gapless |= later->state == CLOSED;
     return false;
@@ -169,21 +190,26 @@ static bool has_finished(struct bracket *bracket, int64_t now) {
 static void give_up_if_stale(struct bracket *bracket, int64_t now) {
     struct lane *lane = bracket->lane;
     int64_t waited = now - bracket->began_at;
-    if (bracket->stale || !bracket->began_at ||
-        waited < least(2 * PEEK(bracket->tally.predicted) + bracket->patience, LAST_PATIENCE))
+    int64_t patience = least(2 * PEEK(bracket->tally.predicted) + bracket->patience, LAST_PATIENCE);
+    /* With nothing able to run, the turn would only keep the card idle. */
+    if (lane->flight.blocked && stands_behind_wait(bracket))
+        patience = 0;
+    if (bracket->stale || !bracket->began_at || waited < patience)
         return;
     const struct bracket *front = bracket;
     while (front->ahead)
         front = front->ahead;
     bool blocked = front->start && DRIVER(cuEventQuery, front->start) == CUDA_ERROR_NOT_READY;
-    lane->idle_since = lane->forced_at = now;
+    lane->idle_since = now;
     if (!blocked) {
+        lane->forced_at = now;
         lane->turn.work += bracket->permit.brief ? 0 : waited;
         debit(bracket, most(waited, bracket->debited), now);
     }
-    for (int64_t patience = 2 * bracket->patience; bracket; bracket = bracket->behind) {
+    for (patience = 2 * bracket->patience; bracket; bracket = bracket->behind) {
         bracket->stale = true;
         bracket->blocked = blocked;
+        bracket->permit.brief |= blocked; /* it will run when it can, whoever has the turn */
         bracket->patience = least(patience, LAST_PATIENCE);
     }
 }
@@ -203,7 +229,7 @@ void brackets_collect(struct lane *lane, int64_t now) {
 }
 
 void brackets_survey(struct lane *lane, int64_t now) {
-    struct flight flight = {.next_end = NEVER};
+    struct flight flight = {.next_end = NEVER, .blocked = true};
     int64_t began_at = now, predicted_in_all = 0;
     for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next) {
         if (bracket->stale)
@@ -216,12 +242,13 @@ void brackets_survey(struct lane *lane, int64_t now) {
         if (!bracket->began_at)
             continue;
         began_at = least(began_at, bracket->began_at);
-        /* An untimed kernel is most likely short. */
-        flight.next_end =
-            least(flight.next_end, bracket->began_at + (bracket->first.known ? predicted : 0));
-        flight.overdue |= bracket->state == CLOSED && !bracket->permit.forced &&
-                          bracket->pending_at - bracket->began_at > 2 * predicted + LONGEST_NAP;
+        /* An untimed kernel is most likely short, and one behind a wait may not have begun. */
+        bool in_doubt = !bracket->first.known || (bracket->first.after_wait && !bracket->started);
+        flight.next_end = least(flight.next_end, bracket->began_at + (in_doubt ? 0 : predicted));
+        flight.overdue |= bracket->started && !bracket->permit.forced && is_late(bracket);
+        flight.blocked &= stands_behind_wait(bracket);
     }
+    flight.blocked &= flight.count > 0;
     flight.last_end = began_at + predicted_in_all;
     lane->flight = flight;
 }

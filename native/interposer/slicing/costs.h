@@ -4,6 +4,8 @@
 #include <stddef.h>
 
 #define COST_PLACE_BITS 14
+/* Stands for a function in whatever shape it last ran. */
+#define ANY_SHAPE UINT64_MAX
 
 /* Threads read and write the fields without a lock: a mixed-up entry is only a poor guess. */
 struct cost {
@@ -15,8 +17,8 @@ struct cost {
 
 extern struct cost costs[1 << COST_PLACE_BITS];
 
-static inline uint64_t cost_key(uint64_t what, uint64_t shape) {
-    uint64_t key = what * 0x9e3779b97f4a7c15 + shape;
+static inline uint64_t cost_key(const void *what, uint64_t shape) {
+    uint64_t key = ((uintptr_t)what + 1) * 0x9e3779b97f4a7c15 + shape;
     return (key ^ key >> 32) * 0xd6e8feb86659fd93;
 }
 

@@ -26,6 +26,8 @@ struct lane *lane_of(int card) {
         lane->card = card;
         lane->made_at = clock_now();
         turn_init(lane);
+        if (!HAS(CUDA, cuEventElapsedTime) || !HAS(CUDA, cuEventQuery) || !HAS(CUDA, cuEventRecord))
+            complain("this driver cannot time kernels, so shares are guesses: upgrade the driver");
         lanes_in_use++;
         __atomic_store_n(&lanes[card], lane, __ATOMIC_RELEASE);
     }
@@ -67,6 +69,8 @@ static int64_t next_look(const struct lane *lane, int64_t now) {
         return now + LONGEST_NAP;
     if (flight->batch_open)
         return now + (alone ? QUIET_CHECK_ALONE : IDLE);
+    if (flight->count && flight->next_end < now && !alone)
+        return now + clamp((now - flight->next_end) / 2, IDLE / 2, LONGEST_NAP);
     /* A program that waits for its work settles it itself, so we come a little later. */
     if (flight->count && flight->last_end + IDLE / 2 > now)
         return least(flight->last_end + (alone ? QUIET_CHECK_ALONE : IDLE / 2), now + LONGEST_NAP);

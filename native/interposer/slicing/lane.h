@@ -24,8 +24,8 @@ struct launch {
     struct context *context;
     CUstream stream;
     const void *queue; /* tells streams apart, per-thread ones too */
-    uint64_t key;
-    bool known;
+    uint64_t key, family;
+    bool known, after_wait;
     int64_t typical, weight;
 };
 
@@ -40,6 +40,7 @@ struct bracket {
     bool gapless; /* earlier work kept the stream busy until all of it was launched */
     bool stale;   /* it has taken so long that nothing waits for it any more */
     bool blocked; /* stale, because its stream is waiting for something other than our work */
+    bool started; /* its first event has been seen to complete */
     int64_t patience;
     int64_t opened_at, closed_at;
     int64_t began_at;   /* on the card, as far as we can tell; 0 while it is behind other work */
@@ -58,6 +59,7 @@ struct flight {
     int64_t weight;
     int64_t next_end, last_end; /* predicted */
     bool overdue;
+    bool blocked; /* every stream stands behind a wait */
 };
 
 struct turn {

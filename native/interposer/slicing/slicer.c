@@ -3,6 +3,7 @@
 
 /* An untimed kernel could be of any length. At this weight, three may be in flight. */
 #define UNKNOWN_WEIGHT (1250 * MICROSECOND)
+#define NEW_SHAPE_WEIGHT (100 * MICROSECOND)
 #define LONGEST_LEAVING SECOND
 
 THREAD_LOCAL struct open_batch open_batch;
@@ -10,8 +11,10 @@ static THREAD_LOCAL struct lane *last_lane;
 bool slicer_off;
 atomic_int captures;
 
-static struct launch describe(struct context *context, CUstream stream, uint64_t key) {
-    const struct cost *cost = cost_find(key);
+static struct launch describe(struct context *context, CUstream stream, const void *what,
+                              uint64_t shape) {
+    uint64_t key = cost_key(what, shape), family = cost_key(what, ANY_SHAPE);
+    const struct cost *known = cost_find(key), *cost = known ?: cost_find(family);
     const void *queue = stream ? (const void *)stream : context;
     /* A thread has a stream of its own in each context. */
     if (stream == CU_STREAM_PER_THREAD)
@@ -20,9 +23,12 @@ static struct launch describe(struct context *context, CUstream stream, uint64_t
                            .stream = stream,
                            .queue = queue,
                            .key = key,
-                           .known = cost != NULL,
+                           .family = family,
+                           .known = known != NULL,
+                           .after_wait = open_batch.after_wait,
                            .typical = cost ? PEEK(cost->typical) : UNKNOWN_WEIGHT,
-                           .weight = cost ? PEEK(cost->weight) : UNKNOWN_WEIGHT};
+                           .weight = cost ? most(PEEK(cost->weight), known ? 0 : NEW_SHAPE_WEIGHT)
+                                          : UNKNOWN_WEIGHT};
 }
 
 /* The caller holds last_lane's lock. */
@@ -38,7 +44,8 @@ void slicer_close_batch(void) {
     close_own_batch(now);
 }
 
-struct admission slicer_admit_slowly(CUstream stream, uint64_t key, bool may_batch) {
+struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
+                                     bool may_batch) {
     /* A batch that is still open proves that no capture has begun, and which context this is. */
     bool continues = open_batch.tally && open_batch.stream == stream &&
                      PEEK(open_batch.tally->serial) == open_batch.serial;
@@ -58,9 +65,10 @@ struct admission slicer_admit_slowly(CUstream stream, uint64_t key, bool may_bat
     last_lane = lane;
     HOLD(&lane->lock);
     close_own_batch(clock_now());
-    struct launch launch = describe(context, stream, key);
+    struct launch launch = describe(context, stream, what, shape);
     struct permit permit = admission_wait(lane, &launch);
-    launch = describe(context, stream, key); /* it may have been timed meanwhile */
+    launch = describe(context, stream, what, shape); /* it may have been timed meanwhile */
+    open_batch.after_wait = false;
     struct bracket *bracket =
         context->handle ? bracket_open(lane, &launch, permit, may_batch) : NULL;
     if (!bracket)
@@ -69,7 +77,7 @@ struct admission slicer_admit_slowly(CUstream stream, uint64_t key, bool may_bat
     lane_watch(lane, bracket->opened_at); /* a launch may block, and the lease must not lapse */
     if (!bracket->batch)
         return (struct admission){.single = &bracket->tally, .serial = serial, .card = lane->card};
-    open_batch = (struct open_batch){&bracket->tally, serial, stream, context->handle};
+    open_batch = (struct open_batch){&bracket->tally, serial, stream, context->handle, false};
     return (struct admission){0};
 }
 

@@ -26,6 +26,7 @@ extern THREAD_LOCAL struct open_batch {
     uint32_t serial;
     CUstream stream;
     CUcontext context;
+    bool after_wait; /* since its last launch, the thread has told a stream to wait */
 } open_batch;
 
 /* No card of the tenant is sliced. */
@@ -37,7 +38,8 @@ struct admission {
     CUresult refusal;
 };
 
-struct admission slicer_admit_slowly(CUstream stream, uint64_t key, bool may_batch);
+struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
+                                     bool may_batch);
 void slicer_close_single(struct admission admission, CUresult result);
 void slicer_close_batch(void);
 
@@ -57,12 +59,13 @@ static inline bool slicer_join_batch(CUstream stream, uint64_t key) {
     return true;
 }
 
-/* Returns when the launch may go ahead. `stream` is as plain_stream gives it. */
-static inline struct admission slicer_admit(CUstream stream, uint64_t key) {
+/* Returns when the launch may go ahead. `stream` is as plain_stream gives it, and `what` is a
+ * function, a graph, or NULL for a copy. */
+static inline struct admission slicer_admit(CUstream stream, const void *what, uint64_t shape) {
     monitor_notice();
-    if (slicer_join_batch(stream, key) || PEEK(slicer_off))
+    if (slicer_join_batch(stream, cost_key(what, shape)) || PEEK(slicer_off))
         return (struct admission){0};
-    return slicer_admit_slowly(stream, key, true);
+    return slicer_admit_slowly(stream, what, shape, true);
 }
 
 static inline void slicer_launched(struct admission admission, CUresult result) {
@@ -74,6 +77,12 @@ static inline void slicer_launched(struct admission admission, CUresult result) 
 static inline void slicer_end_batch(void) {
     if (open_batch.tally)
         slicer_close_batch();
+}
+
+/* The same, and what is launched next may stand behind it for a long time. */
+static inline void slicer_stream_waits(void) {
+    slicer_end_batch();
+    open_batch.after_wait = true;
 }
 
 /* This thread has waited for the card, so there is probably work to settle. */

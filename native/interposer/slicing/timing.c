@@ -25,11 +25,10 @@ CUevent timer_record(struct context *context, CUstream stream) {
         return NULL;
     struct timer *timer = context->timer;
     CUevent event = timer->spare_count ? timer->spare[--timer->spare_count] : NULL;
-    CUcontext popped;
-    if (!event && !DRIVER(cuCtxPushCurrent_v2, context->handle)) {
+    if (!event) {
+        IN_CONTEXT(context->handle);
         if (DRIVER(cuEventCreate, &event, CU_EVENT_DEFAULT))
             event = NULL;
-        DRIVER(cuCtxPopCurrent_v2, &popped);
     }
     if (event && DRIVER(cuEventRecord, event, stream)) {
         timer_recycle(context, event);
@@ -117,6 +116,8 @@ static void learn(const struct bracket *bracket, int64_t work, int64_t now) {
         bracket->permit.brief && bracket->first.known && work > predicted + SHORTEST_SLICE;
     if (bracket->failed || stretched)
         return;
+    if (!bracket->batch && !waited)
+        cost_learn(bracket->first.family, work, now);
     if (waited && key)
         cost_set(key, WAITING_KERNEL);
     else if (!bracket->batch || (key && surprise))

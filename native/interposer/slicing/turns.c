@@ -77,7 +77,7 @@ void turn_look(struct lane *lane, int64_t now, bool afresh) {
             turn->rival = slot;
     }
     if (turn_is_held(lane)) {
-        int64_t more = clamp((int64_t)(briefs - turn->briefs_seen), 0, interval + WINDOW);
+        int64_t more = clamp((int64_t)(briefs - turn->briefs_seen), 0, MOST_TO_DEDUCT);
         turn->briefs_to_deduct = least(turn->briefs_to_deduct + more, MOST_TO_DEDUCT);
     }
     turn->briefs_seen = briefs;
