@@ -22,7 +22,9 @@ ROOT = Path(__file__).parents[1]
 NODES = 1000
 PODS_A_ROUND = 1000
 WARM_UP = 100  # binds that are not timed
-ROUNDS = 5
+ROUNDS = 3
+MOST_ROUNDS = 8
+QUIET_CORES = 0.2  # a round counts only if the rest of the machine used less
 SIZES = [(10, 4), (25, 16), (50, 32), (100, 64)]
 
 
@@ -55,8 +57,15 @@ def gpu_pod(number: int):
     return pod(f"p{number}", main, tolerations=[{"operator": "Exists"}])
 
 
-def rate(cluster: Cluster, config: dict) -> float:
-    """The pods are all waiting before the scheduler starts, so nothing else limits it."""
+def outside_cpu_seconds() -> float:
+    """The machine's, less that of the cluster, whose processes are the only ones visible here."""
+    machine = psutil.cpu_times()
+    seen = (process.info["cpu_times"] for process in psutil.process_iter(["cpu_times"]))
+    return machine.user + machine.nice + machine.system - sum(sum(t[:4]) for t in seen if t)
+
+
+def rate(cluster: Cluster, config: dict) -> tuple[float, float]:
+    """Pods a second, and the cores busy outside. The pods all wait before the scheduler starts."""
     cluster.use_scheduler(config)
     cluster.stop("scheduler")
     create_all(cluster, PODS, map(gpu_pod, range(PODS_A_ROUND)))
@@ -64,12 +73,14 @@ def rate(cluster: Cluster, config: dict) -> float:
     watcher = Watcher(connect(str(cluster.kubeconfig)), PODS, Pod, binds)
     watcher.start()
     watcher.synced.wait()
+    began, outside = time.monotonic(), outside_cpu_seconds()
     cluster.start("scheduler")
     wait_for("every pod to be bound", lambda: len(binds.times) == PODS_A_ROUND, timeout=300)
+    disturbance = (outside_cpu_seconds() - outside) / (time.monotonic() - began)
     watcher.stop()
     cluster.request("DELETE", f"{PODS}?gracePeriodSeconds=0")
     times = sorted(binds.times.values())[WARM_UP:]
-    return (len(times) - 1) / (times[-1] - times[0])
+    return (len(times) - 1) / (times[-1] - times[0]), disturbance
 
 
 def measure(cluster: Cluster) -> None:
@@ -80,16 +91,18 @@ def measure(cluster: Cluster) -> None:
     ours = yaml.safe_load((ROOT / "deploy" / "scheduler-config.yaml").read_text())
     print(f"Pods bound a second, {NODES} nodes, all scored")
     ratios = []
-    for _ in range(ROUNDS):
-        alone = rate(cluster, ours | {"extenders": []})
+    for _ in range(MOST_ROUNDS):
+        alone, before = rate(cluster, ours | {"extenders": []})
         extender = cluster.daemon("gpu-admission", "--kubeconfig", cluster.kubeconfig)
-        extended = rate(cluster, ours)
-        cpu = 1000 * sum(psutil.Process(extender.process.pid).cpu_times()[:2]) / PODS_A_ROUND
+        extended, during = rate(cluster, ours)
         extender.stop()
-        ratios.append(extended / alone)
-        cost = f"{cpu:.1f} ms of its CPU a pod, start-up included"
-        print(f"  no extender {alone:.0f}, gpu-admission {extended:.0f} ({cost})", flush=True)
-    print(f"  median ratio {statistics.median(ratios):.2f}")
+        quiet = max(before, during) < QUIET_CORES
+        note = "" if quiet else f" (left out: {before:.1f} and {during:.1f} cores busy outside)"
+        print(f"  no extender {alone:.0f}, gpu-admission {extended:.0f}{note}", flush=True)
+        ratios += [extended / alone] * quiet
+        if len(ratios) == ROUNDS:
+            break
+    print(f"  median ratio {statistics.median(ratios):.2f}" if ratios else "  no round was quiet")
 
 
 def main() -> None:
