@@ -8,7 +8,7 @@ spec:
   containers:
     - name: main
       image: vcuda
-      command: [python, -m, vcuda.workload, --seconds=600, --allocate=6GiB, --allocate=2GiB]
+      command: [python, -m, vcuda.workload, --seconds=600, --allocate=2GiB, --allocate=6GiB]
       resources:
         limits:
           tencent.com/vcuda-core: 50 # percent of one card's time

@@ -31,8 +31,14 @@ from vcuda.sizes import GIB, MIB
 
 KINDS = (
     "all,configmaps,secrets,serviceaccounts,leases,roles,rolebindings,clusterroles,"
-    "clusterrolebindings,mutatingwebhookconfigurations"
+    "resourcequotas,clusterrolebindings,mutatingwebhookconfigurations"
 )
+
+
+def objects_in(cluster):
+    columns = "-o=custom-columns=:.kind,:.metadata.namespace,:.metadata.name"
+    lines = cluster.kubectl("get", KINDS, "--all-namespaces", columns).splitlines()
+    return {tuple(line.split()) for line in lines if line.strip()}
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +51,7 @@ def installed(running_cluster):
     static["metadata"]["labels"] = {"component": "kube-scheduler"}
     cluster.request("POST", "/api/v1/namespaces/kube-system/pods", static)
     release = Release(cluster)
+    release.objects_before = objects_in(cluster)
     yield release
     release.uninstall()
     cluster.kubectl("--namespace=kube-system", "delete", "pod", "kube-scheduler")
@@ -278,9 +285,11 @@ def test_uninstalling_leaves_nothing_in_the_cluster(installed, cluster):
     installed.uninstall()
 
     def leftovers():
-        lines = cluster.kubectl("get", KINDS, "--all-namespaces", "--no-headers").splitlines()
-        ours = [line for line in lines if re.search("vcuda|gpu-manager|gpu-admission", line)]
-        return [line for line in ours if not re.search("kube-root-ca|account/default", line)]
+        every_namespaces = ("kube-root-ca.crt", "default")
+        new = objects_in(cluster) - installed.objects_before
+        # Not the Leases of API servers and the like, which come and go.
+        new = {one for one in new if one[:2] != ("Lease", "kube-system")}
+        return [" ".join(one) for one in new if one[2] not in every_namespaces]
 
     try:
         wait_for("our objects to go", lambda: not leftovers(), 30)
