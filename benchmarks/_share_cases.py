@@ -243,6 +243,8 @@ def all_cases() -> Iterator[Case]:
     three = (flood(20, 50 * US), flood(30, 300 * US), flood(50, 2 * MS))
     yield _case("5 us events", "50, 300 us", shares, flood(50, 300 * US), **costly)
     yield _case("5 us events", "20/30/50", shares, *three, **costly)
+    loader = Load(30, loads.behind_waits, (40 * MS, 2 * MS))
+    yield _case("waiting stream", "8 ms behind each 40 ms wait", speed, loader, flood(70, MS))
     yield _case("frozen holder", "half of every 100 ms", frozen_holder)
     for core in (30, 60):
         yield _case("lock-step", f"two ranks at {core}", lock_step, core, at_once=2)

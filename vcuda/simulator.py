@@ -20,9 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from native._formats import ffi, lib
-
 import native
+from native._formats import ffi, lib
 from vcuda.errors import UserError
 from vcuda.pages import uuid_text
 from vcuda.sizes import GIB, MIB, parse_size
