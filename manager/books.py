@@ -31,6 +31,8 @@ class Books:
         self._state = state
         self._policy = policy
         self._lock = threading.RLock()
+        self._bookings: dict[str, Mapping[int, Usage]] = {}  # by pod UID, for `_booked_on`
+        self._booked_on: Sequence[Card] = ()
 
     def load(self) -> None:
         for path in self._state.grants.glob("[!.]*"):
@@ -103,11 +105,17 @@ class Books:
         with self._lock:
             self.grants = {key: grant for key, grant in self.grants.items() if key != uid}
             self.leases = {key: lease for key, lease in self.leases.items() if lease.uid != uid}
+            self._bookings.pop(uid, None)
             (self._state.grants / quote(uid, safe="")).unlink(missing_ok=True)
 
     def used(self, cards: Sequence[Card]) -> dict[int, Usage]:
-        grants = self.grants.values()
-        return total_usage(booking(g.request, g.placement(cards), cards) for g in grants)
+        with self._lock:
+            if cards != self._booked_on:
+                self._bookings, self._booked_on = {}, cards
+            for uid in self.grants.keys() - self._bookings.keys():
+                grant = self.grants[uid]
+                self._bookings[uid] = booking(grant.request, grant.placement(cards), cards)
+            return total_usage(self._bookings.values())
 
     def _promised(
         self, pod: NodePod, cards: Sequence[Card], used: Mapping[int, Usage]

@@ -66,6 +66,7 @@ class ManagedNode:
         self._pods = Pods(client, settings.node, self._on_pods_changed)
         self._books = Books(state, settings.compute_policy, settings.memory_unit)
         self._books.load()
+        self._records = publishing.PodRecords(client, self._pods, self._books)
         self._inventory = Inventory(
             self._nvml,
             self._announce,
@@ -244,7 +245,7 @@ class ManagedNode:
             publishing.publish_card_count(self._client, node, len(cards))
 
     def _publish_grants(self) -> None:
-        publishing.publish_grants(self._client, self._pods, self._books, self._inventory.cards)
+        self._records.publish(self._inventory.cards)
 
     def _take_census(self) -> None:
         leases = self._books.leases

@@ -5,6 +5,7 @@ from http import HTTPStatus
 from typing import TypeVar
 
 from manager.books import Books
+from manager.grants import Grant
 from manager.labels import node_labels
 from manager.pods import NodePod, Pods
 from vcuda import dialects
@@ -47,24 +48,39 @@ def publish_card_count(client: Client, node: Node, count: int) -> None:
         client.set_node_capacity(node.metadata.name, {gpushare.COUNT: count})
 
 
-def publish_grants(client: Client, pods: Pods, books: Books, cards: Sequence[Card]) -> None:
+class PodRecords:
     """Keeps each pod's annotations true, whoever edits them: the extender counts by them."""
-    failure = None
-    for uid, grant in books.grants.items():
-        pod, placement = pods.get(uid), grant.placement(cards)
-        if pod is None or any(len(placement[s.container]) < len(s.cards) for s in grant.shares):
-            continue
-        wanted = dialects.node_annotations(pod, placement, cards, books.memory_unit)
-        try:
+
+    def __init__(self, client: Client, pods: Pods, books: Books) -> None:
+        self._client = client
+        self._pods = pods
+        self._books = books
+        self._checked: dict[str, tuple[NodePod, Grant, Sequence[Card]]] = {}  # by UID
+
+    def publish(self, cards: Sequence[Card]) -> None:
+        grants, failure = self._books.grants, None
+        self._checked = {uid: seen for uid, seen in self._checked.items() if uid in grants}
+        for uid, grant in grants.items():
+            pod = self._pods.get(uid)
+            if pod is None or self._checked.get(uid) == (pod, grant, cards):
+                continue
+            try:
+                self._correct(pod, grant, cards)
+                self._checked[uid] = pod, grant, cards
+            except ApiError as error:
+                if error.status == 0:
+                    raise
+                if error.status != HTTPStatus.NOT_FOUND:
+                    failure = error  # one pod's refusal must not hold up the others
+        if failure:
+            raise failure
+
+    def _correct(self, pod: NodePod, grant: Grant, cards: Sequence[Card]) -> None:
+        placement = grant.placement(cards)
+        if all(len(placement[share.container]) == len(share.cards) for share in grant.shares):
+            wanted = dialects.node_annotations(pod, placement, cards, self._books.memory_unit)
             if changes := _changes(wanted, pod.metadata.annotations):
-                client.annotate_pod(pod, changes)
-        except ApiError as error:
-            if error.status == 0:
-                raise
-            if error.status != HTTPStatus.NOT_FOUND:
-                failure = error  # one pod's refusal must not hold up the others
-    if failure:
-        raise failure
+                self._client.annotate_pod(pod, changes)
 
 
 def evict(client: Client, pod: NodePod) -> None:
