@@ -1,6 +1,6 @@
 from tests.fakes import objects
 from tests.fakes.apiserver import ApiServer, eventually
-from vcuda.kube import Pod, Watcher, connect
+from vcuda.kube import Pod, Watcher, connect, watch
 from vcuda.kube.client import PODS
 
 
@@ -25,4 +25,20 @@ def test_a_bookmark_is_no_pod_and_causes_no_new_listing(tmp_path):
         assert calls == [[], "next"]
     finally:
         watcher.stop()
+        api.close()
+
+
+def test_what_arrives_after_an_interruption_is_not_read(tmp_path, monkeypatch):
+    def lines(stream):
+        watcher.relist()
+        yield b"\x17\x03\x03 the rest of a TLS record"
+
+    monkeypatch.setattr(watch, "_lines", lines)
+    api, calls = ApiServer(), Calls()
+    watcher = Watcher(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
+    try:
+        watcher.step()
+        watcher.step()
+        assert calls == [[], []]
+    finally:
         api.close()

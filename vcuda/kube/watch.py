@@ -156,12 +156,16 @@ class Watcher(Generic[T]):
         )
         self._forbidden = False
         try:
-            if self.synced.is_set() and not self._stopped.is_set():
-                for line in _lines(stream):
-                    self._apply(msgspec.json.decode(line, type=_Event))
+            for line in _lines(stream) if self._is_following() else ():
+                if not self._is_following():
+                    break  # once shut down, a TLS socket hands over what is left undecrypted
+                self._apply(msgspec.json.decode(line, type=_Event))
         finally:
             self._stream = None
             stream.close()
+
+    def _is_following(self) -> bool:
+        return self.synced.is_set() and not self._stopped.is_set()
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
@@ -181,7 +185,7 @@ class Watcher(Generic[T]):
 def _lines(stream: urllib3.BaseHTTPResponse) -> Iterator[bytes]:
     """Whole lines. A broken stream just ends: the next watch resumes after the last of them."""
     partial = b""
-    with suppress(urllib3.exceptions.HTTPError, OSError):
+    with suppress(urllib3.exceptions.HTTPError, OSError, ValueError):  # shut down in mid-read
         while chunk := stream.read1(1 << 16):
             *lines, partial = (partial + chunk).split(b"\n")
             yield from filter(None, lines)

@@ -177,7 +177,7 @@ def chaos(stage, seed, pod_count, fault_count):
         after = run.check_leaks(before)
     for log, start in logs.items():
         if (at := (text := log.read_bytes()[start:]).find(b"Traceback")) >= 0:
-            checker.report("crashed", log.name, text[at : at + 2000].decode(errors="replace"))
+            checker.report("crashed", log.name, text[at : at + 800].decode(errors="replace"))
     shares = sorted(round(share, 3) for share in checker.shares) or [0]
     return {
         "seed": seed,
