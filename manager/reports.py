@@ -28,9 +28,8 @@ PACKETS_PER_ROUND = 256
 CONNECTION_COST = 8  # in packets
 RECHECK_SECONDS = 0.45
 # Reports that gather during a rest share one NVML reading. So a quiet node answers at once, and
-# a busy one a little later, at no greater cost.
+# a busy one by the next recheck.
 REST_PER_WORK = 100
-LONGEST_REST_SECONDS = 0.2
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -135,7 +134,7 @@ class Reports:
             self.step()
         finally:
             earned = (time.thread_time() - began) * REST_PER_WORK
-            time.sleep(min(earned, LONGEST_REST_SECONDS, self._until_recheck()))
+            time.sleep(min(earned, self._until_recheck()))
 
     def _until_recheck(self) -> float:
         return max(self._rechecked_at + RECHECK_SECONDS - time.monotonic(), 0.001)
