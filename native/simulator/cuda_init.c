@@ -57,15 +57,15 @@ static void after_fork(void) {
 /* As documented: indices or UUID prefixes, up to the first that names no card. */
 static int choose_visible(struct sim_card **cards, int count, const char *list) {
     int chosen = 0;
-    for (const char *item = list; *item; item += strcspn(item, ","), item += *item == ',') {
+    for (const char *item = list; *item; item = strchrnul(item, ','), item += *item == ',') {
         size_t length = strcspn(item, ",");
         char *end;
         long index = strtol(item, &end, 10);
-        struct sim_card *card = end > item && index >= 0 && index < count ? cards[index] : NULL;
-        for (int i = 0; i < count && length > 4; i++) {
+        struct sim_card *card = NULL;
+        for (int i = 0; i < count; i++) {
             char uuid[41];
             uuid_text(cards[i], uuid);
-            if (!strncmp(uuid, item, length))
+            if (end > item ? index == i : length > 4 && !strncmp(uuid, item, length))
                 card = cards[i];
         }
         if (!card)

@@ -25,8 +25,8 @@ struct CUfunc_st {
 static uint64_t declared(const char *text, const char *space, bool total) {
     uint64_t found = 0;
     for (const char *at = text; (at = strstr(at, space)); at++) {
-        const char *bracket = at + strcspn(at, "[;\n");
-        uint64_t size = *bracket == '[' ? strtoull(bracket + 1, NULL, 10) : 0;
+        const char *bracket = strpbrk(at, "[;\n");
+        uint64_t size = bracket && *bracket == '[' ? strtoull(bracket + 1, NULL, 10) : 0;
         found = total ? found + size : size > found ? size : found;
     }
     return found;

@@ -22,7 +22,7 @@ static int index_of(nvmlDevice_t device) {
 
 nvmlReturn_t nvml_card_status(nvmlDevice_t device, const void *output) {
     NVML_TRY(nvml_status());
-    if (index_of(device) < 0 || !output)
+    if (!device || index_of(device) < 0 || !output)
         return NVML_ERROR_INVALID_ARGUMENT;
     return ((struct sim_card *)device)->lost ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
 }

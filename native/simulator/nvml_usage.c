@@ -35,7 +35,7 @@ static unsigned list_processes(struct sim_card *card, struct process *list) {
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     NVML_CARD(device, memory);
-    if (memory->version != nvmlMemory_v2)
+    if (!memory || memory->version != nvmlMemory_v2)
         return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     card_enter(card);
     card_reap(card, true);

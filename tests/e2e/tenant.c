@@ -8,7 +8,9 @@
  *   spin SECONDS  keep the card busy
  *   churn SECONDS allocate and free, ten times a second
  *   hold          wait for a signal */
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
 #include <cuda.h>
 #include <link.h>
 #include <signal.h>
@@ -139,9 +141,9 @@ int main(int count, char **words) {
         else if (!strcmp(verb, "fill"))
             fill();
         else if (!strcmp(verb, "spin") && ++i < count)
-            spin(atoi(words[i]));
+            spin((int)strtol(words[i], NULL, 10));
         else if (!strcmp(verb, "churn") && ++i < count)
-            churn(atoi(words[i]));
+            churn((int)strtol(words[i], NULL, 10));
         else if (!strcmp(verb, "hold"))
             pause();
         else
