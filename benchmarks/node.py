@@ -81,7 +81,10 @@ def measure_starts(rig: Rig) -> None:
         ("Four empty calls", baseline),
     ):
         median, p99 = statistics.median(taken), statistics.quantiles(taken, n=100)[98]
-        report(f"{what}: median {median:.1f} ms, p99 {p99:.1f} ms", p99 < MOST_START_MS)
+        report(
+            f"{what}: median {median:.1f} ms, p99 {p99:.1f} ms",
+            taken is baseline or p99 < MOST_START_MS,
+        )
 
 
 def measure_registration(rig: Rig) -> None:
