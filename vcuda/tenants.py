@@ -8,9 +8,9 @@ STATE/<tenant>/shared/       the tenant writes it: ledger, turn<N>
 
 import contextlib
 import os
+import secrets
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,12 +101,14 @@ class Tenant:
     @contextlib.contextmanager
     def _draft(self, path: Path) -> Iterator[Path]:
         """A name out of the tenant's reach, which then replaces `path` in one step."""
-        with tempfile.TemporaryDirectory(dir=self.directory, prefix=".draft") as drafts:
-            draft = Path(drafts) / path.name
+        draft = self.directory / f".draft-{secrets.token_hex(8)}"
+        try:
             yield draft
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)  # renaming onto another link of itself leaves it too
 
 
 def tenants_in(state_directory: Path) -> list[Tenant]:
