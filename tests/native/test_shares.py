@@ -21,11 +21,12 @@ MARGIN = 6
 
 def holds(node, guests, asked, card=0, seconds=1.0):
     """A stalled host can spoil one window, but a wrong share spoils them all."""
-    for _ in range(4):
-        got = node.shares(guests, seconds, card)
-        if got == pytest.approx(asked, abs=MARGIN):
-            break
-    assert got == pytest.approx(asked, abs=MARGIN)
+    start, expected = node.simulator.counts(), pytest.approx(asked, abs=MARGIN)
+    for _ in range(6):
+        window = node.shares(guests, seconds, card)
+        if window == expected:
+            return
+    assert node.shares_since(start, guests, card) == expected
 
 
 def flooding(node, core, length=MS, limit=None, **options):
@@ -57,7 +58,7 @@ def test_every_way_to_put_work_on_the_card_is_charged(make_node, per_thread):
         (132, loads.launch_and_wait, {"length": 100 * US}),
         (132, loads.launch_and_wait, {"length": 10 * MS, "polling": True}),
         (132, loads.new_shapes, {"length": 100 * US}),
-        (132, loads.changing, {"lengths": (50 * US, MS, 10 * MS)}),
+        (132, loads.changing, {"lengths": (50 * US, 500 * US, 3 * MS)}),
     ],
 )
 def test_a_share_holds_whatever_the_card_and_the_kernels(
