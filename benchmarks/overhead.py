@@ -25,7 +25,7 @@ CROWD = 200
 def timed_calls(program: Path, guest: Guest, *words: object) -> tuple[float, float]:
     """Nanoseconds and driver calls for one round."""
     command = [program, *map(str, words)]
-    output = subprocess.check_output(command, env=guest.environment(), text=True, timeout=300)
+    output = subprocess.check_output(command, env=guest.environment(), text=True, timeout=30)
     nanoseconds, calls = map(float, output.split())
     return nanoseconds, calls
 
