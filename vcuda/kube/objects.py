@@ -111,7 +111,6 @@ class Condition(_Fields):
 
 class PodStatus(_Fields):
     phase: str = ""
-    nominated_node_name: str = ""
     conditions: list[Condition] = []
 
 

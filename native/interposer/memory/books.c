@@ -21,8 +21,12 @@ static int64_t held(const struct books *own) {
 
 static void publish(int card) {
     uint64_t *slot = &tenant.cards[card].held[tenant.slot];
-    if (PEEK(*slot) != (uint64_t)held(&books[card]))
-        __atomic_store_n(slot, held(&books[card]), __ATOMIC_SEQ_CST);
+    uint64_t before = PEEK(*slot), now = held(&books[card]);
+    /* Only a claim must be seen before we look at the others'. */
+    if (now > before)
+        __atomic_store_n(slot, now, __ATOMIC_SEQ_CST);
+    else if (now < before)
+        __atomic_store_n(slot, now, __ATOMIC_RELEASE);
 }
 
 static void record_change(int card) {

@@ -9,6 +9,7 @@
 /* A stream holds about 1,000 commands. Past that, recording an event would block with the lane
  * locked, so launches this far back are charged their prediction. */
 #define DEEPEST_QUEUE 768
+#define SINGLES_AFTER_PAUSE 64
 #define FEWEST_WORTH_BATCHING 4
 #define OLDEST_BATCH (5 * MILLISECOND)
 #define FIRST_PATIENCE (100 * MILLISECOND)
@@ -128,7 +129,7 @@ static void close_if_quiet(struct bracket *batch, int64_t now) {
     bracket_close(batch, false, now);
     /* It is charged little but its prediction, so that must not become the rule. */
     if (!batch->end || launches < FEWEST_WORTH_BATCHING)
-        batch->lane->singles_owed = most(batch->lane->singles_owed, BATCH_LAUNCHES);
+        batch->lane->singles_owed = most(batch->lane->singles_owed, SINGLES_AFTER_PAUSE);
 }
 
 static void settle(struct bracket **link, int64_t now) {

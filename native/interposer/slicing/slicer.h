@@ -9,7 +9,7 @@
 
 #define LONGEST_BATCHED (250 * MICROSECOND)
 #define BATCH_WEIGHT MILLISECOND
-#define BATCH_LAUNCHES 64
+#define BATCH_LAUNCHES 128
 
 struct context;
 
