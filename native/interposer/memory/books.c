@@ -58,9 +58,12 @@ bool books_reserve(int card, int64_t bytes) {
 void books_settle(int card, int64_t pending, int64_t kept) {
     books[card].pending -= pending;
     books[card].settled += kept;
-    /* Our overestimate may have been of this very memory. The next measurement tells. */
-    if (kept < 0 && books[card].hidden < 0)
-        books[card].hidden = least(books[card].hidden - kept, 0);
+    books_doubt(card, most(-kept, 0));
+}
+
+void books_doubt(int card, int64_t bytes) {
+    if (books[card].hidden < 0)
+        books[card].hidden = least(books[card].hidden + bytes, 0);
     record_change(card);
 }
 

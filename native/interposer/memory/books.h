@@ -12,6 +12,8 @@ extern pthread_mutex_t books_lock;
 bool books_reserve(int card, int64_t bytes);
 /* Ends a reservation or a free: `pending` bytes stop being so, and `kept` bytes are held. */
 void books_settle(int card, int64_t pending, int64_t kept);
+/* An overestimate that NVML showed may have been of these bytes. The next measurement tells. */
+void books_doubt(int card, int64_t bytes);
 void books_begin_free(int card, int64_t bytes);
 /* Managed memory is held, but NVML may or may not count it. */
 void books_count_managed(int card, int64_t change);

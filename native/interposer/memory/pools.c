@@ -10,10 +10,9 @@ struct pool {
     CUmemoryPool handle;
     int card; /* NO_CARD for host memory */
     int64_t charged, allocations;
-    /* Freed since the last synchronize. Only that stream is sure to be able to reuse it. */
-    int64_t freeing;
+    int64_t freeing; /* since the last synchronize */
+    int freers;      /* streams that have freed since it was empty: 0, 1, or 2 for more */
     CUstream freeing_in;
-    bool in_several;
     bool destroyed; /* its memory goes with its last allocation */
     struct pool *next;
 };
@@ -62,6 +61,8 @@ static void book(struct pool *pool, int64_t reserved, int64_t charge) {
     if (reserved || charge != pool->charged)
         cap_settle(pool->card, reserved, charge - pool->charged);
     pool->charged = charge;
+    if (!charge)
+        pool->freers = 0;
 }
 
 static void refresh(struct pool *pool) {
@@ -90,18 +91,18 @@ void pools_trim(int card) {
     }
 }
 
-/* Small pieces may be idle and yet never released, so for a small request all that is idle counts.
+/* Only the stream that freed memory is sure to be able to reuse it. For another, the pool may grow.
  */
-static bool awaits_another_stream(const struct pool_request *request) {
+static bool freed_elsewhere(const struct pool_request *request) {
     const struct pool *pool = request->pool;
-    return pool->freeing > 0 && request->size > step &&
-           (pool->in_several || pool->freeing_in != request->stream);
+    return pool->freers > 1 || (pool->freers && pool->freeing_in != request->stream);
 }
 
 static int64_t shortfall(const struct pool_request *request) {
     const struct pool *pool = request->pool;
     int64_t idle = pool->charged - attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
-    idle -= awaits_another_stream(request) ? pool->freeing : 0;
+    if (freed_elsewhere(request))
+        idle = 0;
     return reserve_growth(request->size - most(idle, 0));
 }
 
@@ -135,7 +136,8 @@ static bool reserve_patiently(struct pool_request *request) {
     while (!reserve(request)) {
         int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
         int64_t room = card_cap(pool->card) - tenant_used(pool->card) + pool->charged - used;
-        if (!awaits_another_stream(request) || room < request->size || clock_now() > deadline)
+        if (!freed_elsewhere(request) || !pool->freeing || room < request->size ||
+            clock_now() > deadline)
             return false;
         sleep_for(MILLISECOND);
     }
@@ -167,6 +169,10 @@ static CUresult book_allocation(const struct pool_request *request, CUresult res
     struct pool *pool = request->pool;
     if (pool->card < 0)
         return result;
+    /* The pool may have shrunk unseen, been measured so, and now have grown back. */
+    pthread_mutex_lock(&books_lock);
+    books_doubt(pool->card, reserve_growth(request->size));
+    pthread_mutex_unlock(&books_lock);
     int64_t before = pool->charged, guess = before + (result ? 0 : request->reserved);
     book(pool, request->reserved, attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, guess));
     if (result)
@@ -210,7 +216,7 @@ static void drop_if_gone(struct pool *pool) {
 
 void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
     HOLD(&reserves_lock);
-    pool->in_several = pool->freeing && (pool->in_several || pool->freeing_in != stream);
+    pool->freers = pool->freers > 1 || (pool->freers && pool->freeing_in != stream) ? 2 : 1;
     pool->freeing = least(pool->freeing + size, pool->charged);
     pool->freeing_in = stream;
 }
