@@ -8,6 +8,8 @@ from typing import Any
 from vcuda.errors import UserError
 
 OUT_OF_MEMORY = 2
+NOT_READY = 600
+NOT_SUPPORTED = 801
 _LOOKUP_VERSION = 12000
 _PER_THREAD_FLAG = 2
 
@@ -29,6 +31,13 @@ class CudaError(Exception):
         return f"{self.call} returned CUDA error {self.code}"
 
 
+class MissingCallError(AttributeError):
+    """The driver is too old to have the call."""
+
+    def __init__(self, call: str) -> None:
+        super().__init__(f"the driver has no {call}")
+
+
 class Driver:
     """Calls go by their exported names. Integers are passed as 64 bits, which suits all sizes."""
 
@@ -46,7 +55,7 @@ class Driver:
         self._functions: dict[str, Any] = {}
 
     def function(self, name: str) -> Any:
-        """Raises AttributeError if the driver is too old to have it."""
+        """Raises MissingCallError if the driver is too old to have it."""
         if name not in self._functions:
             self._functions[name] = self._find(name)
         return self._functions[name]
@@ -77,9 +86,10 @@ class Driver:
     def _find(self, name: str) -> Any:
         if self._door is not Door.PROC_ADDRESS:
             forms = [f"{name}_ptsz", f"{name}_ptds"] if self._per_thread else []
-            return next(
-                (self._library[form] for form in forms if hasattr(self._library, form)), None
-            ) or getattr(self._library, name)
+            for form in (*forms, name):
+                if hasattr(self._library, form):
+                    return self._library[form]
+            raise MissingCallError(name)
         address = ctypes.c_void_p()
         self._library.cuGetProcAddress_v2(
             re.sub(r"_v\d$", "", name).encode(),
@@ -89,5 +99,5 @@ class Driver:
             None,
         )
         if not address.value:
-            raise AttributeError(name)
+            raise MissingCallError(name)
         return type(self._library.cuInit)(address.value)

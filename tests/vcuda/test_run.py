@@ -10,6 +10,8 @@ import sys
 import pytest
 
 from tests.waiting import eventually
+from vcuda.cuda import Driver
+from vcuda.selftest import probes, routes
 from vcuda.selftest.bench import Bench
 from vcuda.selftest.checks import Checks
 from vcuda.selftest.command import open_bench
@@ -133,3 +135,14 @@ def test_the_selftest_fails_where_nothing_limits_the_programs(monkeypatch):
             assert result.verdict == "FAIL", result
             if result.check.startswith("share"):
                 break
+
+
+def test_the_selftest_skips_a_call_that_the_driver_lacks_but_not_a_bug(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ctypes.CDLL", lambda *_: object())
+        driver = Driver()
+    monkeypatch.setattr(driver, "free_and_total", lambda: (1, 1))
+    assert probes.memory(driver, "VMM", 1) == {"supported": False}
+    monkeypatch.setitem(routes.ROUTES, "VMM", lambda driver, _: driver.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        probes.memory(driver, "VMM", 1)

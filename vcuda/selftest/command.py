@@ -81,5 +81,8 @@ def run(device: int, seconds: float, simulate: str | None, json_path: Path | Non
             if json_path:
                 _write(json_path, report)
     failed = sum(result["verdict"] == "FAIL" for result in report["results"])
+    skipped = sum(result["verdict"] == "skip" for result in report["results"])
     print(f"{failed} checks failed." if failed else "The limits hold on this card.")
+    if skipped:
+        print(f"{skipped} checks were skipped, and nothing is known of those.")
     raise SystemExit(1 if failed else 0)

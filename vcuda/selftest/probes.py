@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vcuda.cuda import CudaError, Driver
+from vcuda.cuda import NOT_SUPPORTED, CudaError, Driver, MissingCallError
 from vcuda.errors import UserError, exit_on_user_error
 from vcuda.selftest import routes
 from vcuda.sizes import MIB
@@ -19,7 +19,6 @@ from vcuda.workload import Spinner
 PIECE = 64 * MIB
 WARM_UP_SECONDS = 0.5
 _QUEUED_STEPS = 20_000_000
-_NOT_SUPPORTED = 801
 
 Findings = dict[str, Any]
 
@@ -28,12 +27,12 @@ def memory(driver: Driver, route: str, cap: int) -> Findings:
     free, total = driver.free_and_total()
     try:
         first = routes.fill(driver, routes.ROUTES[route], PIECE, cap)
-    except AttributeError:
+    except MissingCallError:
         return {"supported": False}
     first.release(driver)
     again = routes.fill(driver, routes.linear, PIECE, cap)
     return {
-        "supported": first.error != _NOT_SUPPORTED,
+        "supported": first.error != NOT_SUPPORTED,
         "free": free,
         "total": total,
         "granted": first.granted,
