@@ -20,6 +20,22 @@ class UserError(Exception):
         self.cause, self.fix = cause, fix
 
 
+class FormatError(UserError):
+    """Something stored or sent is damaged, or of a version that this release does not know."""
+
+
+class UnknownVersionError(FormatError):
+    pass
+
+
+def check_version(what: str, found: int, known: int) -> None:
+    if found != known:
+        raise UnknownVersionError(
+            f"{what} has version {found} and this release reads {known}",
+            "use the release that wrote it, or a later one",
+        )
+
+
 def printable(text: str) -> str:
     """The text with line breaks and control characters escaped, so that it stays text."""
     if text.isprintable():

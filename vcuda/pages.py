@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from native._formats import ffi, lib
-from vcuda.versions import FormatError, check_version
+from vcuda.errors import FormatError, check_version
 
 MAX_TENANT_CARDS: int = lib.VCUDA_MAX_CARDS
 QUOTA_SIZE: int = ffi.sizeof("struct vcuda_quota")

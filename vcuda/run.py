@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
 import pynvml
 
 import native
@@ -115,6 +114,8 @@ def environment_of(tenant: Tenant, inherited: dict[str, str]) -> dict[str, str]:
 
 def sweep(state: Path) -> None:
     """Remove the tenants whose processes have all ended. Nobody stays behind to do it for them."""
+    import psutil  # only here and in `run`: the kit for real cards uses the rest without it
+
     suspects = [t for t in tenants_in(state) if t.directory.name.startswith(_PREFIX) and _unheld(t)]
     if not suspects:
         return
@@ -151,6 +152,8 @@ def refuse_inside_a_tenant() -> None:
 
 def run(command: Sequence[str], limits: Limits, simulate: str | None) -> NoReturn:
     """Become the command, so that its signals, terminal and exit status are its own."""
+    import psutil
+
     refuse_inside_a_tenant()
     environment = psutil.Process().environ()  # as it was before Python added to it
     try:

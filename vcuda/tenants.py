@@ -17,8 +17,8 @@ from pathlib import Path
 
 from native._formats import ffi, lib
 from vcuda import pages
+from vcuda.errors import FormatError
 from vcuda.pages import CardUsage, Quota
-from vcuda.versions import FormatError
 
 
 def _named(constant: str) -> str:

@@ -4,29 +4,15 @@ from typing import TypeVar
 
 import msgspec
 
-from vcuda.errors import UserError
+from vcuda.errors import FormatError, UnknownVersionError, check_version
+
+__all__ = ["FormatError", "UnknownVersionError", "Versioned", "check_version", "decode_versioned"]
 
 T = TypeVar("T")
 
 
-class FormatError(UserError):
-    """Something stored or sent is damaged, or of a version that this release does not know."""
-
-
-class UnknownVersionError(FormatError):
-    pass
-
-
 class Versioned(msgspec.Struct):
     version: int
-
-
-def check_version(what: str, found: int, known: int) -> None:
-    if found != known:
-        raise UnknownVersionError(
-            f"{what} has version {found} and this release reads {known}",
-            "use the release that wrote it, or a later one",
-        )
 
 
 def decode_versioned(
