@@ -114,11 +114,11 @@ class Books:
                 self._see_claim(pod)
 
     def _see_claim(self, pod: Pod) -> None:
+        if (claim := claiming_occupant(pod, self._clock())) is None:
+            return
         uid, made_ns = pod.metadata.uid, tencent.recorded_time_ns(pod)
         hold = self._holds.get(uid)
-        if hold and (hold.bindings or made_ns <= hold.made_ns):
-            return
-        if claim := claiming_occupant(pod, self._clock()):
+        if not hold or (not hold.bindings and made_ns > hold.made_ns):
             self._holds[uid] = Hold(pod, made_ns, made_ns + HOLD_NS)
             self._charge(uid, claim)
 

@@ -8,6 +8,7 @@ import msgspec
 
 from vcuda.errors import UserError
 from vcuda.kube import Pod
+from vcuda.kube.decoding import tamed
 from vcuda.sizes import MIB
 
 MAX_BODY = 256 * MIB  # 5,000 full nodes of 50 KiB each
@@ -37,11 +38,12 @@ class _NodeList(msgspec.Struct):
 
 def decode(data: bytes | msgspec.Raw, kind: Any, what: str) -> Any:
     try:
-        return msgspec.json.decode(data, type=kind)
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except RecursionError:  # one node or victim among many must not fail the whole call
+            return msgspec.json.decode(tamed(bytes(data)), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise MalformedError(f"{what} is not what Kubernetes sends: {error}") from error
-    except RecursionError:
-        raise MalformedError(f"{what} is nested too deeply; the limit is 900 levels") from None
 
 
 class _Envelope:

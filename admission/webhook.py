@@ -11,6 +11,7 @@ from admission.protocol import Json, MalformedError, decode
 from vcuda.dialects import read_request
 from vcuda.kube import Pod
 from vcuda.kube.objects import Toleration
+from vcuda.kube.unreadable import UnreadableError
 from vcuda.requests import InvalidRequestError, PodRequest
 from vcuda.sizes import MIB
 
@@ -71,6 +72,8 @@ class Webhook:
         try:
             request = read_request(pod)
         except InvalidRequestError as error:
+            if isinstance(error, UnreadableError):
+                return {"warnings": [str(error)]}  # the fault is ours, and the pod may have no GPU
             if _was_invalid(_pod_in(asked.old_object, is_pod)):
                 return {"warnings": [str(error)]}  # it must stay possible to scale or delete it
             status = {"code": HTTPStatus.BAD_REQUEST, "message": str(error)}

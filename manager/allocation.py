@@ -116,13 +116,13 @@ class Allocator:
             c.whole for c in dialects.read_amounts(pod).containers
         ):
             raise UserError("this node runs with --share-mode=false; ask for whole cards")
-        self.upkeep.settle()
+        self._count_the_others(uid)
         problem = self.books.follow(pod, self.inventory.cards)
         if problem is None and (grant := self.books.grants.get(uid)):
             return grant
         # The extender may know of a pod's end, or of a pod's arrival, before we do.
         neighbours = self.pods.catch_up()
-        self.upkeep.settle()
+        self._count_the_others(uid)
         pod = self._pod(uid)
         problem = self.books.follow(pod, self.inventory.cards)
         grant = self.books.place(pod, self.inventory.cards, neighbours.values())
@@ -130,6 +130,14 @@ class Allocator:
             message = f"the cards recorded on the pod were not followed: {problem}"
             self.events.record(pod, "GpuPlacementChanged", message)
         return grant
+
+    def _count_the_others(self, uid: str) -> None:
+        self.upkeep.settle()
+        if (uncounted := self.upkeep.uncounted) and uid not in self.books.grants:
+            raise UserError(
+                f"pod {uncounted[0]} runs on this node's cards and cannot be read, so no card is "
+                "known to be free; see gpu-manager's log, and correct or delete that pod"
+            )
 
     def _pod(self, uid: str) -> NodePod:
         pod = self.pods.get(uid) or self.pods.catch_up().get(uid)

@@ -14,6 +14,7 @@ from manager.pods import NodePod
 from manager.state import State
 from vcuda import dialects
 from vcuda.cards import Card
+from vcuda.kube.unreadable import UnreadableError
 from vcuda.pages import ComputePolicy
 from vcuda.placement import misfit, place
 from vcuda.requests import InvalidRequestError, Placement, PodRequest, Usage, booking, total_usage
@@ -78,12 +79,21 @@ class Books:
     def adopt(
         self, pod: NodePod, cards: Sequence[Card], placement: Placement, *, inherited: bool
     ) -> None:
-        """Counts a pod that got its cards under other books, whether or not it fits."""
+        """Counts a pod that got its cards under other books, whether or not it fits.
+
+        Raises UnreadableError.
+        """
+        try:
+            request = dialects.read_gpu_amounts(pod, self.memory_unit)
+        except UnreadableError:
+            raise
+        except InvalidRequestError:
+            return
         minors = {card.minor for card in cards}
-        with self._lock, suppress(InvalidRequestError):
+        with self._lock:
             known = tuple(
                 container
-                for container in dialects.read_amounts(pod, self.memory_unit).containers
+                for container in request.containers
                 if container.is_covered_by(given := placement.get(container.name, ()))
                 and minors.issuperset(given)
             )
@@ -130,9 +140,9 @@ class Books:
         """What the pod will be granted when it starts, if its record can be followed."""
         try:
             request = dialects.read_request(pod, self.memory_unit)
+            recorded = dialects.recorded_placement(pod)
         except InvalidRequestError:
             return {}
-        recorded = dialects.recorded_placement(pod)
         return {} if misfit(request, recorded, cards, used) else booking(request, recorded, cards)
 
     def _grant(

@@ -11,6 +11,7 @@ from vcuda.dialects import gpushare, tencent
 from vcuda.dialects.amounts import asks_for
 from vcuda.errors import UserError
 from vcuda.kube import Container, Pod
+from vcuda.kube.unreadable import reader
 from vcuda.requests import WHOLE_CARD
 
 # The resources whose plugins wire a container. Any other only counts.
@@ -36,6 +37,7 @@ MEMORY = Resource(
 )
 
 
+@reader
 def wired_containers(pod: Pod) -> list[Container]:
     """Those that cannot start without our PreStartContainer."""
     containers = (container for _, container in pod.containers_in_start_order())

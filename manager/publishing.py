@@ -14,6 +14,7 @@ from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
 from vcuda.dialects import gpushare
 from vcuda.kube import ApiError, Client, Node
 from vcuda.kube.client import node_path
+from vcuda.kube.unreadable import UnreadableError
 
 Value = TypeVar("Value", str, str | None)
 
@@ -71,6 +72,8 @@ class PodRecords:
             try:
                 self._correct(pod, grant, cards)
                 self._checked[uid] = pod, grant, cards
+            except UnreadableError:
+                continue  # it has been logged, and its grant stands
             except ApiError as error:
                 if error.status == 0:
                     raise

@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 
 from manager.books import Books
@@ -15,6 +16,7 @@ from manager.state import State
 from manager.upstream import answers
 from manager.wiring import promised_token
 from vcuda import dialects
+from vcuda.kube.unreadable import UnreadableError
 from vcuda.requests import InvalidRequestError
 from vcuda.versions import FormatError
 
@@ -31,6 +33,7 @@ class Upkeep:
         inventory: Inventory,
         events: Events,
     ) -> None:
+        self.uncounted: list[str] = []  # pods that run on cards here and cannot be read
         self._state = state
         self._checkpoint = checkpoint
         self._pods = pods
@@ -51,29 +54,35 @@ class Upkeep:
                 if not self._may_still_run(grants[uid]):
                     self._books.release(uid)
             unknown = {
-                uid: pod for uid, pod in live.items() if uid not in grants and wired_containers(pod)
+                uid: pod for uid, pod in live.items() if uid not in grants and _may_ask_for_gpu(pod)
             }
             held = defaultdict(list)
             for holding in self._checkpoint.holdings() if unknown else ():
                 if holding.pod_uid in unknown and holding.resource in WIRED:
                     held[holding.pod_uid].append(holding)
+            uncounted = []
             for uid, holdings in held.items():
-                self._adopt(unknown[uid], holdings)
+                try:
+                    self._adopt(unknown[uid], holdings)
+                except UnreadableError:
+                    uncounted.append(unknown[uid].full_name)
+            self.uncounted = uncounted
 
     def _may_still_run(self, grant: Grant) -> bool:
         """A static pod outlives its mirror. The kubelet forgets it before admitting another."""
         return grant.static and any(h.pod_uid == grant.uid for h in self._checkpoint.holdings())
 
     def _adopt(self, pod: NodePod, holdings: list[Holding]) -> None:
-        cards, placement = self._inventory.cards, dict(dialects.recorded_placement(pod))
+        cards = self._inventory.cards
         answered = {holding.container: holding.allocation() for holding in holdings}
         if any(map(answers.is_upstreams, answered.values())):
+            placement = dict(dialects.recorded_placement(pod))
             for container, answer in answered.items():
                 if given := answers.given_minors(answer, self._inventory.gpus):
                     placement[container] = given
             self._books.adopt(pod, cards, placement, inherited=True)
-        elif _has_started_on_a_card(pod):
-            self._books.adopt(pod, cards, placement, inherited=False)
+        elif _has_started_on_a_card(pod, answered):
+            self._books.adopt(pod, cards, dialects.recorded_placement(pod), inherited=False)
             for container, answer in answered.items():
                 self._books.bind(
                     pod.kubelet_uid, container, promised_token(self._state, answer) or ""
@@ -153,7 +162,13 @@ def _write_quota(tenancy: Tenancy) -> None:
         tenancy.tenant.write_quota(tenancy.quota)
 
 
-def _has_started_on_a_card(pod: NodePod) -> bool:
+def _may_ask_for_gpu(pod: NodePod) -> bool:
+    try:
+        return bool(pod.lost_fields or wired_containers(pod))
+    except UnreadableError:
+        return True
+
+
+def _has_started_on_a_card(pod: NodePod, allocated: Collection[str]) -> bool:
     """Unlike an annotation, this cannot be forged."""
-    wired = {container.name for container in wired_containers(pod)}
-    return any(status.runtime_id and status.name in wired for status in pod.statuses)
+    return any(status.runtime_id and status.name in allocated for status in pod.statuses)

@@ -13,6 +13,7 @@ CARDS_ANNOTATION = "vcuda.io/cards"
 FORMAT_VERSION = 1
 MAX_CARDS = 64
 MAX_CARD_SIZE = 1 << 44
+EVERY_MINOR = tuple(range(256))
 
 
 class Link(StrEnum):
@@ -29,7 +30,7 @@ class Link(StrEnum):
 class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One card. Placements name it by `minor`, the N of /dev/nvidiaN."""
 
-    minor: Annotated[int, msgspec.Meta(ge=0, le=255)]
+    minor: Annotated[int, msgspec.Meta(ge=0, le=EVERY_MINOR[-1])]
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_CARD_SIZE)]  # bytes that tenants may book
     uuid: str = ""
     model: str = ""

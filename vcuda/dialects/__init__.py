@@ -3,6 +3,7 @@
 Callers need not know which dialect a pod spoke. `memory_unit` is the node's unit of gpu-mem.
 """
 
+import re
 import time
 from collections.abc import Sequence
 from math import ceil
@@ -11,6 +12,7 @@ from vcuda.cards import CARDS_ANNOTATION, Card, decode_cards
 from vcuda.dialects import gpushare, tencent
 from vcuda.dialects.gpushare import DEFAULT_MEMORY_UNIT
 from vcuda.kube.objects import Node, Pod
+from vcuda.kube.unreadable import UnreadableError, reader
 from vcuda.placement import POLICY_NAMES
 from vcuda.placement.occupants import Host
 from vcuda.requests import (
@@ -32,12 +34,18 @@ EXCLUDED_UUIDS = "vcuda.io/exclude-card-uuids"
 MAX_GPU_CONTAINERS = 64
 MAX_SELECTOR_LENGTH = 4096
 
+# The path of a container's limit, or of anything that holds one.
+_LIMITS = re.compile(r"spec(\.(initC|c)ontainers(\.\d+(\.resources(\.limits(\..*)?)?)?)?)?", re.S)
 
-def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
-    """What the pod's spec asks for. Unlike annotations, nobody can edit that once it runs.
+
+@reader
+def read_gpu_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
+    """What the pod's spec asks of the cards. Nobody can edit that once the pod exists.
 
     `containers` is empty for a pod without a GPU. Raises InvalidRequestError.
     """
+    if lost := next(filter(_LIMITS.fullmatch, pod.lost_fields), None):
+        raise UnreadableError(f"the pod's {lost} cannot be decoded", "recreate the pod")
     containers = tencent.container_requests(pod)
     shared = gpushare.container_requests(pod, memory_unit)
     if containers and shared:
@@ -49,14 +57,23 @@ def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest
         raise InvalidRequestError(
             f"{len(containers)} containers ask for a GPU; use at most {MAX_GPU_CONTAINERS} in a pod"
         )
+    if shared:
+        return PodRequest(containers, one_card=True, memory_unit=memory_unit)
+    return PodRequest(containers)
+
+
+@reader
+def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
+    """The same with its CPU and RAM, which a resize can change. Raises InvalidRequestError."""
+    request = read_gpu_amounts(pod, memory_unit)
     try:
         cpu, ram = ceil(pod.requested("cpu") * 1000), ceil(pod.requested("memory"))
     except ValueError as error:
         raise InvalidRequestError(f"{error}; correct the pod's cpu and memory") from error
-    request = PodRequest(containers, cpu=cpu, ram=ram)
-    return request._replace(one_card=True, memory_unit=memory_unit) if shared else request
+    return request._replace(cpu=cpu, ram=ram)
 
 
+@reader
 def read_request(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
     """The amounts, with the wishes in the pod's annotations. Raises InvalidRequestError."""
     request = read_amounts(pod, memory_unit)
@@ -86,11 +103,13 @@ def _names(pod: Pod, key: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
 
 
+@reader
 def core_limit(pod: Pod) -> int | None:
     """The percent that the pod's slices may burst to, if any. Raises InvalidRequestError."""
     return tencent.core_limit(pod) or (WHOLE_CARD if gpushare.is_spoken_by(pod) else None)
 
 
+@reader
 def recorded_placement(pod: Pod) -> Placement:
     """The cards that the pod's annotations name, leaving out what is absent or unreadable.
 
@@ -101,11 +120,13 @@ def recorded_placement(pod: Pod) -> Placement:
     return tencent.recorded_placement(pod)
 
 
+@reader
 def is_assigned(pod: Pod) -> bool:
     """Whether the pod's annotations say that the node has given it its cards."""
     return gpushare.is_assigned(pod) if gpushare.is_spoken_by(pod) else tencent.is_assigned(pod)
 
 
+@reader
 def scheduler_annotations(
     pod: Pod, node: str, host: Host, placement: Placement, now_ns: int, *, claim: bool
 ) -> dict[str, str]:
@@ -119,13 +140,14 @@ def scheduler_annotations(
     return record | tencent.claim(node, now_ns) if claim or tencent.recorded_node(pod) else record
 
 
+@reader
 def node_annotations(
     pod: Pod, placement: Placement, cards: Sequence[Card], memory_unit: int = DEFAULT_MEMORY_UNIT
 ) -> dict[str, str]:
     """What the node records when it has given the cards. Once written, a repeat adds nothing."""
     if not gpushare.is_spoken_by(pod):
         return tencent.node_annotations(pod, placement)
-    request, card = read_amounts(pod, memory_unit), _only_card(placement, cards)
+    request, card = read_gpu_amounts(pod, memory_unit), _only_card(placement, cards)
     record = gpushare.annotations(request, card, time.time_ns(), assigned=True)
     if gpushare.is_assigned(pod):
         del record[gpushare.ASSUME_TIME]
@@ -137,6 +159,7 @@ def _only_card(placement: Placement, cards: Sequence[Card]) -> Card:
     return next((card for card in cards if card.minor == minor), Card(minor=minor, size=0))
 
 
+@reader
 def read_cards(node: Node) -> tuple[Card, ...]:
     """The cards that the node publishes, or equal ones from its capacity. Raises UserError."""
     published = node.metadata.annotations.get(CARDS_ANNOTATION)

@@ -2,7 +2,8 @@
 
 import re
 
-from vcuda.kube.objects import Container, quantity
+from vcuda.kube.objects import Container, Node, quantity
+from vcuda.kube.unreadable import UnreadableError, name_of, reader
 from vcuda.requests import InvalidRequestError
 
 _MINORS = re.compile(r" *[0-9]{1,3} *(, *[0-9]{1,3} *){0,63}")
@@ -30,6 +31,16 @@ def asks_for(container: Container, resource: str) -> bool:
         return limit_of(container, resource) != 0
     except InvalidRequestError:
         return True
+
+
+@reader
+def allocatable(node: Node, resource: str) -> int:
+    """Raises UnreadableError."""
+    try:
+        return int(quantity(node.status.allocatable.get(resource, 0)))
+    except ValueError as error:
+        cause = f"{name_of(node)} cannot be read (its {resource}: {error})"
+        raise UnreadableError(cause, "correct the node's status") from None
 
 
 def parse_minors(text: str) -> tuple[int, ...]:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Annotated
 
 import msgspec
 
-from vcuda.cards import Card, equal_cards
+from vcuda.cards import EVERY_MINOR, MAX_CARD_SIZE, Card, equal_cards
 from vcuda.dialects.amounts import asks_for, limit_of, parse_minors
 from vcuda.kube.objects import ConfigMap, Node, Pod, quantity
+from vcuda.kube.unreadable import UnreadableError, reader
 from vcuda.requests import ContainerRequest, InvalidRequestError, Placement, PodRequest
 from vcuda.sizes import GIB, MIB
 
@@ -40,6 +42,9 @@ NO_ROOM_REASON = "Insufficient GPU Memory in one device"
 
 # No card has this many GiB, or this few MiB.
 _FEWEST_MIB = 1024
+
+_LISTED_MINOR = re.compile(r"(?<![\w-])[0-9]{1,3}(?![\w-])")
+_Units = Annotated[int, msgspec.Meta(le=MAX_CARD_SIZE)]
 
 
 def is_spoken_by(pod: Pod) -> bool:
@@ -75,12 +80,13 @@ def recorded_placement(pod: Pod) -> Placement:
     }
 
 
+@reader
 def foreign_allocation(pod: Pod) -> dict[int, int]:
     """Units by card, as Aliyun's own scheduler records them. Only its kubectl plugin reads this."""
     text = pod.metadata.annotations.get(FOREIGN_ALLOCATION, "{}")
     try:
-        by_container = msgspec.json.decode(text, type=dict[int, dict[int, int]])
-    except msgspec.DecodeError:
+        by_container = msgspec.json.decode(text, type=dict[int, dict[int, _Units]])
+    except (msgspec.DecodeError, UnicodeError):
         return {}
     units: dict[int, int] = {}
     for by_card in by_container.values():
@@ -146,12 +152,25 @@ def cards_from_capacity(node: Node) -> tuple[Card, ...]:
 
 
 def withdrawn_cards(config_map: ConfigMap) -> tuple[str, frozenset[int]] | None:
-    """A node's name and the minors that an operator has withdrawn, if this ConfigMap says."""
+    """A node's name and the minors that an operator has withdrawn, if this ConfigMap says.
+
+    If the list cannot be read, any of the cards may be the faulty one, so all are withdrawn.
+    """
     name = config_map.metadata.name
     if not name.startswith(UNHEALTHY_PREFIX):
         return None
-    minors = re.findall(r"(?<![\w-])[0-9]{1,3}(?![\w-])", config_map.data.get(UNHEALTHY_KEY, ""))
-    return name.removeprefix(UNHEALTHY_PREFIX), frozenset(map(int, minors))
+    try:
+        minors = _listed_minors(config_map)
+    except UnreadableError:
+        minors = EVERY_MINOR
+    return name.removeprefix(UNHEALTHY_PREFIX), frozenset(minors)
+
+
+@reader
+def _listed_minors(config_map: ConfigMap) -> tuple[int, ...]:
+    if {"data", f"data.{UNHEALTHY_KEY}"}.intersection(config_map.lost_fields):
+        raise UnreadableError("the list of cards cannot be decoded")
+    return tuple(map(int, _LISTED_MINOR.findall(config_map.data.get(UNHEALTHY_KEY, ""))))
 
 
 def not_served_reason(node: str) -> str:

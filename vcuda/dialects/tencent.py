@@ -8,6 +8,7 @@ import msgspec
 from vcuda.cards import Card, equal_cards
 from vcuda.dialects.amounts import limit_of, parse_minors
 from vcuda.kube.objects import Node, Pod, quantity
+from vcuda.kube.unreadable import reader
 from vcuda.requests import (
     WHOLE_CARD,
     ContainerRequest,
@@ -37,6 +38,9 @@ MODEL_LABEL = "gaia.tencent.com/gpu-model"
 INIT_CARDS = "vcuda.io/init-cards"
 INIT_CARDS_VERSION = 1
 
+# Python counts the four ASCII separators as white space, which Unicode does not.
+_PERCENT = re.compile(r"[^\S\x1c-\x1f]*+\+?([0-9]{1,18})[^\S\x1c-\x1f]*+")
+
 
 class _InitCards(Versioned):
     containers: dict[str, tuple[int, ...]]
@@ -58,11 +62,12 @@ def core_limit(pod: Pod) -> int | None:
     text = pod.metadata.annotations.get(CORE_LIMIT)
     if text is None:
         return None
-    if not re.fullmatch(r"\+?[0-9]{1,18}", text.strip()) or int(text) == 0:
+    found = _PERCENT.fullmatch(text)
+    if not found or int(found[1]) == 0:
         raise InvalidRequestError(
             f"annotation {CORE_LIMIT} is {text[:40]!r}; use a whole percent from 1 to 100"
         )
-    return min(int(text), WHOLE_CARD)
+    return min(int(found[1]), WHOLE_CARD)
 
 
 def recorded_placement(pod: Pod) -> Placement:
@@ -95,6 +100,7 @@ def recorded_node(pod: Pod) -> str:
     return pod.metadata.annotations.get(PREDICATE_NODE, "")
 
 
+@reader
 def recorded_time_ns(pod: Pod) -> int:
     text = pod.metadata.annotations.get(PREDICATE_TIME, "")
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) else 0

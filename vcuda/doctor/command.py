@@ -8,6 +8,7 @@ from vcuda.doctor.findings import Finding, Verdict, failed, unknown
 from vcuda.errors import UserError, printable
 from vcuda.kube import ApiError, Node, connect
 from vcuda.kube.client import node_path
+from vcuda.kube.unreadable import UnreadableError
 
 Findings = Iterator[tuple[str, Finding]]
 
@@ -49,8 +50,12 @@ def _check_cluster(arguments: argparse.Namespace) -> Findings:
         fix = "give --node a name from `kubectl get nodes`"
         yield "cluster", failed(f"the cluster has no node {name}", fix)
         return
-    yield "node labels", node.check_labels(found)
-    yield "resources", (resources := node.check_resources(found))
+    try:
+        yield "node labels", node.check_labels(found)
+        resources = node.check_resources(found)
+    except UnreadableError as error:
+        resources = failed(error.cause, error.fix)
+    yield "resources", resources
     if resources.verdict is Verdict.FAILED:
         yield "scheduler", unknown("not tested", "mend the node's resources first")
         return

@@ -2,10 +2,11 @@
 
 from vcuda.cards import CARDS_ANNOTATION, decode_cards
 from vcuda.dialects import gpushare, tencent
+from vcuda.dialects.amounts import allocatable
 from vcuda.doctor.findings import Finding, failed, ok, warning
 from vcuda.errors import UserError
 from vcuda.kube import Node
-from vcuda.kube.objects import quantity
+from vcuda.kube.unreadable import reader
 
 # The chart's manager.nodeLabels.
 SELECTING_LABELS = {
@@ -18,10 +19,7 @@ SELECTING_LABELS = {
 NVIDIAS_RESOURCE = "nvidia.com/gpu"
 
 
-def allocatable(node: Node, resource: str) -> int:
-    return int(quantity(node.status.allocatable.get(resource, 0)))
-
-
+@reader
 def check_labels(node: Node) -> Finding:
     for key, value in SELECTING_LABELS.items():
         if node.metadata.labels.get(key) == value:
@@ -33,6 +31,7 @@ def check_labels(node: Node) -> Finding:
     return failed(text, f"kubectl label node {node.metadata.name} {key}={value}")
 
 
+@reader
 def check_resources(node: Node) -> Finding:
     if allocatable(node, NVIDIAS_RESOURCE):
         return failed(

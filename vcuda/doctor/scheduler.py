@@ -7,14 +7,17 @@ extender refuses it, and a scheduler that does not ask binds it. It has no image
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from http import HTTPStatus
+from typing import NamedTuple
 
 from vcuda import dialects
 from vcuda.dialects import tencent
+from vcuda.dialects.amounts import allocatable
 from vcuda.doctor.findings import Finding, failed, ok, unknown, warning
-from vcuda.doctor.node import allocatable
 from vcuda.kube import ApiError, Client, Node, Pod
 from vcuda.kube.client import PODS, UNFINISHED, namespaced_path, pod_path
+from vcuda.kube.unreadable import UnreadableError, reader, report
 from vcuda.placement.node import NO_CARD_ACCEPTED
 
 PATIENCE_SECONDS = 30  # longer than a replica takes to inherit both leases
@@ -26,12 +29,39 @@ WIRE_IT = (
 _ASKED = (tencent.CORE, tencent.MEMORY)
 
 
+class _Resident(NamedTuple):
+    name: str
+    created: str
+    asked: dict[str, Decimal]
+    is_assigned: bool
+    met_the_extender: bool  # only it writes the time of its choice; a node that places does not
+
+
+@reader
+def _read(pod: Pod) -> _Resident:
+    if pod.lost_fields:
+        raise UnreadableError("some of the pod cannot be decoded")
+    try:
+        asked = {name: pod.requested(name) for name in _ASKED}
+    except ValueError as error:
+        report(pod, f"is passed over: {error}")
+        raise UnreadableError(str(error)) from None
+    created, chosen_ns = str(pod.metadata.creation_timestamp), tencent.recorded_time_ns(pod)
+    return _Resident(pod.full_name, created, asked, tencent.is_assigned(pod), chosen_ns > 0)
+
+
 def check_scheduler(client: Client, node: Node, scheduler_name: str) -> Finding:
     """Raises ApiError."""
     selector = f"spec.nodeName={node.metadata.name},{UNFINISHED['fieldSelector']}"
-    pods = list(client.items(PODS, Pod, {"fieldSelector": selector}))
+    pods, any_unreadable = [], False
+    for pod in client.items(PODS, Pod, {"fieldSelector": selector}):
+        try:
+            pods.append(_read(pod))
+        except UnreadableError:
+            any_unreadable = True  # for all we know it fills the node
     # On a full node the scheduler would not ask, and might evict a pod to make room for ours.
-    if any(sum(pod.requested(name) for pod in pods) >= allocatable(node, name) for name in _ASKED):
+    left = (allocatable(node, name) - sum(pod.asked[name] for pod in pods) for name in _ASKED)
+    if any_unreadable or min(left) <= 0:
         return _judge_by_record(pods, "repeat when the node has room for a test pod")
     try:
         manifest = _probe(node.metadata.name, scheduler_name)
@@ -74,15 +104,14 @@ def _follow(client: Client, probe: Pod) -> Finding:
     )
 
 
-def _judge_by_record(pods: Sequence[Pod], advice: str) -> Finding:
-    """Only the extender writes the time of its choice; a node that places a pod does not."""
-    placed = [pod for pod in pods if pod.requested(tencent.CORE) and tencent.is_assigned(pod)]
+def _judge_by_record(pods: Sequence[_Resident], advice: str) -> Finding:
+    placed = [pod for pod in pods if pod.asked[tencent.CORE] and pod.is_assigned]
     if not placed:
         return unknown("no pod on this node shows how it was placed", advice)
-    newest = max(placed, key=lambda pod: str(pod.metadata.creation_timestamp))
-    if tencent.recorded_time_ns(newest):
-        return ok(f"the extender placed the newest GPU pod here, {newest.full_name}")
-    return warning(f"the newest GPU pod here, {newest.full_name}, never met the extender", WIRE_IT)
+    newest = max(placed, key=lambda pod: pod.created)
+    if newest.met_the_extender:
+        return ok(f"the extender placed the newest GPU pod here, {newest.name}")
+    return warning(f"the newest GPU pod here, {newest.name}, never met the extender", WIRE_IT)
 
 
 def _probe(node: str, scheduler_name: str) -> dict[str, object]:

@@ -16,6 +16,7 @@ from kubernetes.client.rest import RESTClientObject
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from vcuda.errors import UserError
+from vcuda.kube.decoding import decode
 from vcuda.kube.objects import Node, Object, Pod
 
 T = TypeVar("T", bound=Object)
@@ -183,7 +184,7 @@ class Client:
 
     def _decode(self, data: bytes, kind: type[Reply]) -> Reply:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return decode(data, kind)
         except msgspec.DecodeError as error:
             raise ApiError(
                 f"{self.server} does not answer like an API server ({error}); check --kubeconfig"

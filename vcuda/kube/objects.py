@@ -43,7 +43,12 @@ class Metadata(_Fields):
     annotations: dict[str, str] = {}
 
 
-class Object(_Fields):
+class _Decoded(_Fields, kw_only=True):
+    # Not the API server's: the paths, such as "spec.priority", that decoding.py had to leave out.
+    lost_fields: tuple[str, ...] = ()
+
+
+class Object(_Decoded):
     metadata: Metadata = msgspec.field(default_factory=Metadata)
 
 

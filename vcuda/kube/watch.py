@@ -12,6 +12,7 @@ import msgspec
 import urllib3
 
 from vcuda.kube.client import REPLY_SECONDS, ApiError, Client, Query, Status
+from vcuda.kube.decoding import decode
 from vcuda.kube.objects import Object
 
 T = TypeVar("T", bound=Object)
@@ -30,7 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class Mirror(Protocol[T_contra]):
-    """Receives the objects, on the watcher's thread."""
+    """Receives the objects, on the watcher's thread.
+
+    Any exception causes a new listing, which would bring the same object again. So interpret
+    objects only through readers (see unreadable.py), and handle their UserError.
+    """
 
     def replace(self, objects: Iterator[T_contra], /) -> None:
         """These are all there are. They arrive lazily and may end in an ApiError: let it pass."""
@@ -159,7 +164,7 @@ class Watcher(Generic[T]):
             for line in _lines(stream) if self._is_following() else ():
                 if not self._is_following():
                     break  # once shut down, a TLS socket hands over what is left undecrypted
-                self._apply(msgspec.json.decode(line, type=_Event))
+                self._apply(decode(line, _Event))
         finally:
             self._stream = None
             stream.close()
@@ -172,14 +177,14 @@ class Watcher(Generic[T]):
             status = msgspec.json.decode(event.object, type=Status)
             raise ApiError(f"the watch of {self._path} ended: {status.message}", status.code)
         if event.type == "BOOKMARK":  # not a whole object: a pod's has `containers: null`
-            self._version = msgspec.json.decode(event.object, type=Object).metadata.resource_version
+            self._version = decode(event.object, Object).metadata.resource_version
             return
-        changed = msgspec.json.decode(event.object, type=self._kind)
+        changed = decode(event.object, self._kind)
         if event.type == "DELETED":
             self._mirror.delete(changed)
         else:
             self._mirror.update(changed)
-        self._version = changed.metadata.resource_version
+        self._version = changed.metadata.resource_version or self._version
 
 
 def _lines(stream: urllib3.BaseHTTPResponse) -> Iterator[bytes]:

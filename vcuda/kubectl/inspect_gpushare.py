@@ -8,12 +8,13 @@ from typing import NamedTuple
 from vcuda import __version__
 from vcuda.cards import Card
 from vcuda.dialects import gpushare
+from vcuda.dialects.amounts import allocatable
 from vcuda.dialects.records import bound_occupant, read_host
 from vcuda.errors import UserError, exit_on_user_error, printable
 from vcuda.flags import FlagParser
 from vcuda.kube import Client, Node, Pod, connect
 from vcuda.kube.client import NODES, PODS, UNFINISHED
-from vcuda.kube.objects import quantity
+from vcuda.kube.unreadable import UnreadableError
 from vcuda.placement.occupants import Host
 from vcuda.requests import booking, phases
 
@@ -128,18 +129,21 @@ def read_nodes(client: Client, only_node: str | None) -> Iterator[NodeRows]:
             pods[pod.spec.node_name].append(pod)
     for node in nodes:
         try:
-            host = read_host(node)
+            host, offered = read_host(node), allocatable(node, gpushare.MEMORY)
         except UserError as error:
             print(printable(f"{node.metadata.name} is left out: {error}"), file=sys.stderr)
             continue
-        if host.memory_unit and quantity(node.status.allocatable.get(gpushare.MEMORY, 0)) > 0:
+        if host.memory_unit and offered > 0:
             rows = (_pod_row(pod, host) for pod in pods[node.metadata.name])
             yield NodeRows(node, host, [row for row in rows if row.booked or row.pending])
 
 
 def _pod_row(pod: Pod, host: Host) -> PodRow:
     minors = {card.minor for card in host.cards}
-    foreign = gpushare.foreign_allocation(pod)
+    try:
+        foreign = gpushare.foreign_allocation(pod)
+    except UnreadableError:
+        foreign = {}
     if foreign and foreign.keys() <= minors:
         return PodRow(pod, {minor: units * host.memory_unit for minor, units in foreign.items()}, 0)
     occupant = bound_occupant(pod)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from vcuda.dialects import read_request
-from vcuda.dialects.records import read_host, read_occupant
+from vcuda.dialects.records import UNKNOWN_CARDS, read_host, read_occupant
 from vcuda.errors import UserError
 from vcuda.kube import ApiError, Client, Node, Pod
 from vcuda.kube.client import NODES, PODS, UNFINISHED, namespaced_path
@@ -130,6 +130,9 @@ def _pod_report(pod: Pod, units: Callable[[], dict[str, int]]) -> PodReport:
     if request.memory_unit:
         request = request.in_unit(units().get(pod.spec.node_name, min(units().values(), default=0)))
     placement = (occupant and occupant.placement) or {}
+    if placement == UNKNOWN_CARDS:
+        report.problem = report.problem or "it cannot be read, and counts as holding every card"
+        return report
     for one in request.containers:
         memory, cards = None if one.whole else one.memory, list(placement.get(one.name, ()))
         report.containers.append(ContainerReport(one.name, one.role.value, one.core, memory, cards))
