@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
-.PHONY: venv native demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
+.PHONY: venv native released demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
 
 venv: .venv/installed
 
@@ -18,6 +18,9 @@ native: .venv/built
 .venv/built: $(NATIVE_SOURCES) | .venv/installed
 	.venv/bin/python setup.py --quiet build_ext --inplace
 	touch $@
+
+released: venv
+	.venv/bin/python -m tests.released
 
 demo: venv native
 	.venv/bin/python -m manager.demo
@@ -45,7 +48,7 @@ test-install: venv
 gpu-check: venv native
 	.venv/bin/pytest tests/gpu
 
-e2e: venv native
+e2e: venv native released
 	tests/deploy/prepare image
 	tests/e2e/run
 
