@@ -4,6 +4,7 @@ The nodes are objects with no kubelet, so pods get bound and never run.
 """
 
 import base64
+import json
 import subprocess
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -318,3 +319,25 @@ def test_the_webhook_under_the_real_api_server(cluster, start_extender, tmp_path
 
     extender.stop()
     assert admitted({})["schedulerName"] == "default-scheduler"
+
+
+def test_odd_pods_that_the_api_server_accepts_stop_no_scheduling(cluster, add_node, start_extender):
+    cluster.use_scheduler(RECOMMENDED)
+    add_node("gpu-a", 16, 16)
+    odd = gpu_pod("odd", 60, 4, nodeName="gpu-a")
+    odd["metadata"]["annotations"] = {CARDS_0: "0", "tencent.com/vcuda-core-limit": "80\x1c"}
+    cluster.create(odd)
+    depth = 3000  # deeper than Python recurses, so the text is put together by hand
+    entry = {"manager": "odd", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1"}
+    patch = json.dumps({"metadata": {"managedFields": [entry | {"fieldsV1": "HERE"}]}})
+    patch = patch.replace('"HERE"', '{"f:a":' * depth + "{}" + "}" * depth)
+    cluster.kubectl("patch", "pod", "odd", "--type=merge", "-p", patch)
+    try:
+        assert cluster.request("GET", f"{PODS}/odd").text.count('"f:a"') == depth
+        extender = start_extender()
+        cluster.create(gpu_pod("next", 60, 4))
+        wait_for("the next pod to be bound", lambda: cluster.pod("next")["spec"].get("nodeName"))
+    finally:
+        remove(cluster, "odd")
+    assert places(cluster)["next"] == ("gpu-a", "1")
+    assert "pod default/odd has an invalid request" in extender.log.read_text()
