@@ -53,8 +53,7 @@ class GpuNode(ExitStack):
 
     def __enter__(self) -> "GpuNode":
         cluster = self.cluster
-        if not (cluster.directory / TENANT_IMAGE).exists():
-            self.make_image(TENANT_IMAGE, lambda root: None)
+        self.make_tenant_image()
         self.simulator = Simulator.create(NODE_STATE_DIRECTORY / "simulated", self.cards)
         self.uuids = [card.uuid for card in self.simulator.counts()]
         admission = cluster.daemon(
@@ -69,6 +68,10 @@ class GpuNode(ExitStack):
     def use_extenders(self, *extenders: Json) -> None:
         """Points kube-scheduler at these, or at Tencent's verb."""
         self.cluster.use_scheduler(scheduler_config(*extenders or [EXTENDER]))
+
+    def make_tenant_image(self) -> None:
+        if not (self.cluster.directory / TENANT_IMAGE).exists():
+            self.make_image(TENANT_IMAGE, lambda root: None)
 
     def make_image(self, name: str, add: Callable[[Path], object]) -> None:
         """Debian's glibc, busybox and tenant.c, with whatever `add` puts under the root."""
