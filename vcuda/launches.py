@@ -1,7 +1,8 @@
 """What a program asked of a card, call by call: read from a launch list or a profiler's trace.
 
 A launch list is a CSV file with the fields of `Launch` as its columns. A trace is what PyTorch's
-`export_chrome_trace` writes, and is reduced to the same rows. Either may be gzipped, as `NAME.gz`.
+`export_chrome_trace` writes, and is reduced to the same rows. Either may be gzipped, as `NAME.gz`,
+or lie in a zip file, as `launches.zip/NAME.csv`.
 """
 
 import csv
@@ -10,11 +11,12 @@ import io
 import json
 import math
 import re
+import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from vcuda.errors import UserError
 from vcuda.sizes import MIB, format_size
@@ -77,12 +79,22 @@ def write_launches(path: Path | str, launches: Iterable[Launch]) -> None:
             writer.writerow((round(host_us, 3), call, *kernel, round(card_us, 3)))
 
 
+def _open(path: Path) -> IO[bytes] | gzip.GzipFile:
+    if path.parent.suffix == ".zip" and path.parent.is_file():
+        with zipfile.ZipFile(path.parent) as archive:
+            if path.name not in (names := archive.namelist()):
+                raise UserError(
+                    f"{path.parent} holds no {path.name}", f"give one of {', '.join(names[:20])}"
+                )
+            return archive.open(path.name)
+    return gzip.open(path) if path.suffix == ".gz" else path.open("rb")
+
+
 def _read_text(path: Path) -> str:
-    opener = gzip.open if path.suffix == ".gz" else open
     try:
-        with opener(path, "rb") as file:
+        with _open(path) as file:
             data = file.read(LARGEST_FILE + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error, RuntimeError) as error:
         raise UserError(
             f"cannot unzip {path} ({error})", "copy it again, or if it is not zipped, drop `.gz`"
         ) from None

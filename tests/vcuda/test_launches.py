@@ -1,5 +1,6 @@
 import gzip
 import json
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -240,3 +241,14 @@ def test_the_limits_apply_to_what_a_file_unzips_to(read, monkeypatch):
         read(gzip.compress(LIST.encode().ljust(2**20 + 1)), "a.gz")
     with pytest.raises(UserError, match="more than 1,000 values"):
         read([[]] * 500)
+
+
+def test_a_list_is_read_from_inside_a_zip_file(tmp_path):
+    with zipfile.ZipFile(tmp_path / "launches.zip", "w") as archive:
+        archive.writestr("bert.csv", LIST)
+    assert read_launches(tmp_path / "launches.zip" / "bert.csv") == ROWS
+    with pytest.raises(UserError, match=r"holds no jax\.csv; give one of bert\.csv"):
+        read_launches(tmp_path / "launches.zip" / "jax.csv")
+    (tmp_path / "launches.zip").write_text(LIST)
+    with pytest.raises(UserError, match="cannot unzip"):
+        read_launches(tmp_path / "launches.zip" / "bert.csv")
