@@ -5,6 +5,7 @@ NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
 .PHONY: venv native released demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
+.PHONY: gpu-kit test-kit
 
 venv: .venv/installed
 
@@ -45,8 +46,16 @@ test-pytorch: venv native .tools/pytorch/installed
 test-install: venv
 	.venv/bin/pytest tests/install
 
-gpu-check: venv native
-	.venv/bin/pytest tests/gpu
+gpu-kit: venv native
+	.venv/bin/python -m vcuda.kit.packing.build dist/vcuda-gpu-kit.pyz
+
+gpu-check: gpu-kit
+	rm -rf build/gpu-check
+	.venv/bin/python dist/vcuda-gpu-kit.pyz --out build/gpu-check $(if $(SIMULATE),--simulate) \
+		$(if $(FRAMEWORKS),--frameworks '$(FRAMEWORKS)') $(STAGES)
+
+test-kit: venv native
+	.venv/bin/pytest --quiet tests/rehearsal
 
 e2e: venv native released
 	tests/deploy/prepare image
