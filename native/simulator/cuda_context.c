@@ -99,6 +99,7 @@ API(cuCtxCreate_v2, CUcontext *context, unsigned flags, CUdevice ordinal) {
         free(created);
         return result;
     }
+    call_back_about(created);
     return push(*context = created);
 }
 
@@ -123,6 +124,7 @@ API(cuCtxDestroy_v2, CUcontext context) {
     REQUIRE(context);
     if (!context->alive || context == &context->device->primary)
         return CUDA_ERROR_INVALID_CONTEXT;
+    call_back_about(context);
     end(context);
     depth -= depth && stack[depth - 1] == context;
     return CUDA_SUCCESS;
@@ -143,9 +145,12 @@ API(cuCtxDetach, CUcontext context) {
 API(cuDevicePrimaryCtxRetain, CUcontext *context, CUdevice ordinal) {
     ENTER_DEVICE(ordinal);
     REQUIRE(context);
-    if (!device->primary.alive)
+    bool is_new = !device->primary.alive;
+    if (is_new)
         TRY(start(&device->primary, device));
     device->primary_users++;
+    if (is_new)
+        call_back_about(&device->primary);
     *context = &device->primary;
     return CUDA_SUCCESS;
 }
@@ -153,6 +158,8 @@ API(cuDevicePrimaryCtxRetain, CUcontext *context, CUdevice ordinal) {
 static CUresult release_primary(struct device *device) {
     if (!device->primary_users)
         return CUDA_ERROR_INVALID_CONTEXT;
+    if (device->primary_users == 1)
+        call_back_about(&device->primary);
     if (!--device->primary_users)
         end(&device->primary);
     return CUDA_SUCCESS;
@@ -165,6 +172,7 @@ API(cuDevicePrimaryCtxRelease_v2, CUdevice ordinal) {
 
 API(cuDevicePrimaryCtxReset_v2, CUdevice ordinal) {
     ENTER_DEVICE(ordinal);
+    call_back_about(&device->primary);
     end(&device->primary);
     return CUDA_SUCCESS;
 }
@@ -200,6 +208,7 @@ API(cuGreenCtxCreate, CUgreenCtx *green, CUdevResourceDesc resources, CUdevice o
                               .stack_bytes = DEFAULT_STACK_BYTES};
     view->legacy = new_stream(view, true);
     LIST_INSERT_HEAD(&primary->device->views, view, among_views);
+    call_back_about(view);
     *green = (CUgreenCtx)view;
     return CUDA_SUCCESS;
 }
@@ -213,6 +222,7 @@ API(cuCtxFromGreenCtx, CUcontext *context, CUgreenCtx green) {
 API(cuGreenCtxDestroy, CUgreenCtx green) {
     ENTER();
     REQUIRE(green);
+    call_back_about((CUcontext)green);
     end((CUcontext)green);
     return release_primary(((CUcontext)green)->device);
 }

@@ -138,6 +138,10 @@ CUresult device_at(const CUmemLocation *location, struct device **device); /* NU
 CUdevice ordinal_of(const struct device *device);
 void *zeroed(size_t size);
 
+/* cuda_callbacks.c */
+void call_back_at_boundary(void);        /* without the lock */
+void call_back_about(CUcontext context); /* with the lock, which it lets go meanwhile */
+
 /* cuda_context.c */
 CUresult current_context(CUcontext *context);
 CUcontext owner_of(CUcontext context); /* of its memory and modules */

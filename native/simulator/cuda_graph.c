@@ -178,6 +178,18 @@ STREAM_API(cuGraphInstantiateWithParams,
     return uploads ? cuGraphUpload(*exec, parameters->hUploadStream) : CUDA_SUCCESS;
 }
 
+/* It does not check that the new graph has the old one's shape. */
+API(cuGraphExecUpdate_v2, CUgraphExec exec, CUgraph graph, CUgraphExecUpdateResultInfo *outcome) {
+    ENTER();
+    REQUIRE(exec && graph && outcome);
+    clear(&exec->graph);
+    exec->graph = (struct CUgraph_st){0};
+    FOR_EACH_NODE (each, graph)
+        add(&exec->graph, *each);
+    *outcome = (CUgraphExecUpdateResultInfo){.result = CU_GRAPH_EXEC_UPDATE_SUCCESS};
+    return CUDA_SUCCESS;
+}
+
 API(cuGraphExecDestroy, CUgraphExec exec) {
     return cuGraphDestroy((CUgraph)exec);
 }

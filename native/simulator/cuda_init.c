@@ -14,6 +14,7 @@ EXPORT uint64_t vcudaSimCalls(void) {
 }
 
 CUresult driver_enter(void) {
+    call_back_at_boundary();
     pthread_mutex_lock(&driver_lock);
     calls++;
     return initialized && !forked ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
@@ -22,6 +23,7 @@ CUresult driver_enter(void) {
 void driver_leave(const CUresult *unused) {
     (void)unused;
     pthread_mutex_unlock(&driver_lock);
+    call_back_at_boundary();
 }
 
 void host_work(int64_t duration) {

@@ -1,7 +1,12 @@
 /* Virtual memory management. Memory is freed when its references, its mappings and its exported
- * descriptors are all gone. */
+ * descriptors are all gone.
+ *
+ * NVIDIA's exports are all opens of /dev/nvidiactl, so they have one inode, and differ only in what
+ * each open file holds. Ours are all opens of one file too. Each holds the memory's size as its
+ * position, and a lock on a byte of its own, which shows until every copy of it is closed. */
 #include "cuda_driver.h"
 #include <fcntl.h>
+#include <linux/memfd.h>
 #include <stdio.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,15 +26,15 @@ struct mapping {
     LIST_ENTRY(mapping) in_process;
 };
 
-/* The exported descriptor carries a lock, which `probe` sees until every copy of it is closed. */
 struct shared {
-    int probe;
+    int64_t locked_byte;
     struct physical *memory;
     LIST_ENTRY(shared) in_process;
 };
 
 static LIST_HEAD(, mapping) mappings;
 static LIST_HEAD(, shared) exports;
+static int control_file = -1;
 
 static struct physical *memory_of(CUmemGenericAllocationHandle handle) {
     return (struct physical *)(uintptr_t)handle;
@@ -57,10 +62,9 @@ static void let_go(struct physical *memory) {
 void sweep_exports(void) {
     for (struct shared *next, *export = LIST_FIRST(&exports); export; export = next) {
         next = LIST_NEXT(export, in_process);
-        struct flock lock = {.l_type = F_WRLCK};
-        if (fcntl(export->probe, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK)
+        struct flock lock = {.l_type = F_WRLCK, .l_start = export->locked_byte, .l_len = 1};
+        if (fcntl(control_file, F_OFD_GETLK, &lock) || lock.l_type != F_UNLCK)
             continue;
-        close(export->probe);
         let_go(export->memory);
         LIST_REMOVE(export, in_process);
         free(export);
@@ -154,6 +158,7 @@ API(cuMemUnmap, CUdeviceptr address, size_t size) {
     struct mapping *first = mapping_at(address), *last = mapping_at(address + size - 1);
     REQUIRE(first && first->address == address && last &&
             last->address + last->size == address + size);
+    sweep_exports();
     for (struct mapping *next, *mapping = LIST_FIRST(&mappings); mapping; mapping = next) {
         next = LIST_NEXT(mapping, in_process);
         if (mapping->address - address >= size)
@@ -213,14 +218,19 @@ API(cuMemExportToShareableHandle, void *descriptor, CUmemGenericAllocationHandle
     REQUIRE(descriptor && handle && memory_of(handle)->exportable && !flags);
     if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
         return CUDA_ERROR_NOT_SUPPORTED;
-    int file = (int)syscall(SYS_memfd_create, "simulated-memory", 0);
+    if (control_file < 0)
+        control_file = (int)syscall(SYS_memfd_create, "simulated-nvidiactl", MFD_CLOEXEC);
     char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", file);
-    if (write(file, &memory_of(handle)->size, sizeof(uint64_t)) < 0 ||
-        fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}))
+    snprintf(path, sizeof path, "/proc/self/fd/%d", control_file);
+    int file = open(path, O_RDWR);
+    /* Counted down from the last byte, and apart from a forked child's. */
+    static uint32_t made;
+    int64_t byte = INT64_MAX - ((int64_t)getpid() << 32) - made++;
+    if (file < 0 || lseek(file, (off_t)memory_of(handle)->size, SEEK_SET) < 0 ||
+        fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK, .l_start = byte, .l_len = 1}))
         return CUDA_ERROR_UNKNOWN;
     struct shared *export = zeroed(sizeof *export);
-    *export = (struct shared){open(path, O_RDWR | O_CLOEXEC), memory_of(handle), {0}};
+    *export = (struct shared){byte, memory_of(handle), {0}};
     export->memory->holds++;
     LIST_INSERT_HEAD(&exports, export, in_process);
     *(int *)descriptor = file;
@@ -231,9 +241,9 @@ API(cuMemImportFromShareableHandle, CUmemGenericAllocationHandle *handle, void *
     CUmemAllocationHandleType type) {
     ENTER();
     int file = (int)(intptr_t)descriptor;
-    uint64_t size;
+    off_t size = lseek(file, 0, SEEK_CUR);
     REQUIRE(handle && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-    REQUIRE(pread(file, &size, sizeof size, 0) == sizeof size);
+    REQUIRE(size > 0);
     struct physical *memory = new_memory();
     *memory = (struct physical){.size = size, .import = fcntl(file, F_DUPFD_CLOEXEC, 0)};
     return give_handle(handle, memory);
