@@ -27,9 +27,15 @@ PACKETS_PER_SECOND = 2000  # of one container; beyond it, the rest wait in its o
 PACKETS_PER_ROUND = 256
 CONNECTION_COST = 8  # in packets
 RECHECK_SECONDS = 0.45
-# Reports that gather during a rest share one NVML reading. So a quiet node answers at once, and
-# a busy one by the next recheck.
-REST_PER_WORK = 100
+# NVML's list of processes takes milliseconds, so reports gather for 100 times the CPU time of the
+# last reading, and share the next. A quiet node answers soon, and a busy one by the next recheck.
+# A report that a program waits for is answered at once, and so are all others on its card.
+GATHERING_PER_WORK = 100
+# Waking for each packet is dear too. This is the longest that an awaited one then lies unheard.
+LONGEST_NAP_SECONDS = 0.05
+# However many programs wait, they get a tenth of a core, and 0.1 s of CPU time at once.
+HASTE_PRICE = 10
+HASTE_ALLOWANCE_SECONDS = 1
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -93,7 +99,10 @@ class Reports:
         self._poller = select.epoll()
         self._mailboxes: dict[str, _Mailbox] = {}  # by token
         self._by_descriptor: dict[int, _Mailbox] = {}
-        self._refilled_at = self._rechecked_at = time.monotonic()
+        self._unanswered: set[_Mailbox] = set()
+        self._awaited: set[str] = set()  # the cards on which a program waits, by UUID
+        self._refilled_at = self._rechecked_at = self._gather_until = time.monotonic()
+        self._haste_paid_at = self._rest_until = 0.0
         self._own_origin = origin_of(os.getpid())  # the demo's tenants run beside us
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._descriptor_limit = int(limit * (1 - SPARE_DESCRIPTORS))
@@ -129,41 +138,66 @@ class Reports:
             }
 
     def step_and_rest(self) -> None:
-        began = time.thread_time()
         try:
             self.step()
         finally:
-            earned = (time.thread_time() - began) * REST_PER_WORK
-            time.sleep(min(earned, self._until_recheck()))
+            time.sleep(min(max(self._rest_until - time.monotonic(), 0), self._until_recheck()))
 
     def _until_recheck(self) -> float:
         return max(self._rechecked_at + RECHECK_SECONDS - time.monotonic(), 0.001)
 
     def step(self) -> None:
-        """One round: hear what has arrived, then answer it."""
-        ready = self._poller.poll(self._until_recheck())
-        now = time.monotonic()
+        """One round: hear what has arrived, then answer what is due."""
+        patience = self._until_recheck()
+        if self._unanswered:
+            patience = min(patience, max(self._gather_until - time.monotonic(), 0))
+        ready = self._poller.poll(patience)
+        now, began = time.monotonic(), time.thread_time()
+        self._rest_until = now + LONGEST_NAP_SECONDS  # should this round fail
         with self._lock:
             if now - self._refilled_at >= 1:
                 self._refill(now)
-            heard = [box for number, _ in ready if (box := self._by_descriptor.get(number))]
-            for mailbox in heard:
-                self._hear(mailbox)
-            is_recheck = now - self._rechecked_at >= RECHECK_SECONDS
-            if is_recheck:
-                self._rechecked_at = now
-            due = [
-                (mailbox.tenancy.quota.cards[position].uuid, position, connection, figure)
-                for mailbox in (self._mailboxes.values() if is_recheck else heard)
-                for connection in mailbox.connections.values()
-                for position, figure in enumerate(connection.figures)
-                if is_recheck or figure.is_owed
-            ]
+            for number, _ in ready:
+                if mailbox := self._by_descriptor.get(number):
+                    self._hear(mailbox)
+            is_awaited = bool(self._awaited)
+            hearing = time.thread_time() - began
+            due = self._take_due(now)
         # Outside the lock: a sick card can hold NVML up, and PreStart must not wait for it.
         readings = {uuid: self._read_memory(uuid) for uuid in {uuid for uuid, *_ in due}}
         with self._lock:
             for uuid, position, connection, figure in due:
                 _tell(connection, position, figure, readings[uuid])
+        work = time.thread_time() - began
+        if due:
+            self._gather_until = now + work * GATHERING_PER_WORK
+        if is_awaited:
+            earliest = now - HASTE_ALLOWANCE_SECONDS
+            paid_at = max(self._haste_paid_at, earliest) + work * HASTE_PRICE
+            self._rest_until = self._haste_paid_at = min(paid_at, now + RECHECK_SECONDS)
+        else:
+            self._rest_until = now + min(hearing * GATHERING_PER_WORK, LONGEST_NAP_SECONDS)
+
+    def _take_due(self, now: float) -> list[tuple[str, int, _Connection, _Figure]]:
+        """The figures to read now, each with its card's UUID and position."""
+        is_recheck = now - self._rechecked_at >= RECHECK_SECONDS
+        is_gathered = is_recheck or now >= self._gather_until
+        if not is_gathered and not self._awaited:
+            return []
+        due = [
+            (card.uuid, position, connection, connection.figures[position])
+            for mailbox in (self._mailboxes.values() if is_recheck else self._unanswered)
+            for position, card in enumerate(mailbox.tenancy.quota.cards)
+            if is_gathered or card.uuid in self._awaited
+            for connection in mailbox.connections.values()
+            if connection.figures and (is_recheck or connection.figures[position].is_owed)
+        ]
+        self._awaited.clear()
+        if is_gathered:
+            self._unanswered.clear()
+        if is_recheck:
+            self._rechecked_at = now
+        return due
 
     def _refill(self, now: float) -> None:
         self._refilled_at = now
@@ -226,12 +260,16 @@ class Reports:
         elif message.kind == Kind.USAGE:
             figure = connection.figures[message.card]
             figure.sequence, figure.is_owed = message.sequence, True
+            self._unanswered.add(mailbox)
+            if message.asked:
+                self._awaited.add(mailbox.tenancy.quota.cards[message.card].uuid)
         else:
             self._on_refusal(mailbox.tenancy, message)
 
     def _close(self, mailbox: _Mailbox) -> None:
         self._poller.unregister(mailbox.poller)
         del self._mailboxes[mailbox.tenancy.token], self._by_descriptor[mailbox.poller.fileno()]
+        self._unanswered.discard(mailbox)
         mailbox.close()
 
 

@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +31,8 @@ from vcuda.simulator import Model
 from vcuda.sizes import GIB, MIB
 from vcuda.tenants import Tenant
 
+NVML_SECONDS = 0.0045
+
 
 def ask(client: socket.socket, sequence: int) -> Message:
     client.send(encode_message(Message(Kind.USAGE, sequence=sequence)))
@@ -45,13 +48,15 @@ def is_closed(client: socket.socket) -> bool:
 class Desk:
     """Reports alone, stepped by hand, over a card whose reading the test sets."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, read: reports.ReadMemory | None = None) -> None:
         quota = Quota((CardQuota(f"GPU-{uuid.uuid4()}", 10, GIB),))
         self.tenancy = Tenancy("uid", "default", "a", "main", Tenant(directory / "t"), quota)
         self.tenancy.tenant.prepare("a", quota)
         self.reading: dict[int, int] | None = {}
         self.refusals: list[Message] = []
-        self.reports = reports.Reports(lambda _: self.reading, lambda _, m: self.refusals.append(m))
+        self.reports = reports.Reports(
+            read or (lambda _: self.reading), lambda _, m: self.refusals.append(m)
+        )
         self.reports.open(self.tenancy)
 
     def next_answer(self, client: socket.socket) -> Message | None:
@@ -81,6 +86,83 @@ def test_usage_is_answered_and_so_is_each_later_change(desk: Desk) -> None:
         assert desk.next_answer(client) is None
         client.send(encode_message(Message(Kind.USAGE, sequence=4)))
         assert desk.next_answer(client) == Message(Kind.MEASURED, sequence=4, used=0)
+
+
+@dataclass
+class Clock:
+    """Time passes only in rests, and in NVML readings of 4.5 ms."""
+
+    now: float = 1000
+    cpu: float = 0
+
+    def monotonic(self) -> float:
+        return self.now
+
+    def thread_time(self) -> float:
+        return self.cpu
+
+    def sleep(self, seconds: float) -> None:
+        self.now += seconds
+
+    def read(self, _uuid: str) -> dict[int, int]:
+        self.now += NVML_SECONDS
+        self.cpu += NVML_SECONDS
+        return {os.getpid(): MIB}
+
+
+@pytest.fixture
+def clock(monkeypatch: pytest.MonkeyPatch) -> Clock:
+    monkeypatch.setattr(reports, "time", made := Clock())
+    return made
+
+
+@pytest.fixture
+def slow_desk(clock: Clock) -> Iterator[Desk]:
+    with tempfile.TemporaryDirectory() as directory:
+        yield (made := Desk(Path(directory), clock.read))
+        made.reports.follow(dict)
+
+
+def test_reports_gather_after_a_reading_until_a_program_waits(
+    slow_desk: Desk, clock: Clock
+) -> None:
+    with connect(slow_desk.tenancy.tenant) as idle, connect(slow_desk.tenancy.tenant) as waiting:
+        idle.send(encode_message(Message(Kind.USAGE, sequence=1)))
+        assert slow_desk.next_answer(idle) == Message(Kind.MEASURED, sequence=1, used=MIB)
+        idle.send(encode_message(Message(Kind.USAGE, sequence=2)))
+        assert slow_desk.next_answer(idle) is None
+        waiting.send(encode_message(Message(Kind.USAGE, sequence=7, asked=1)))
+        assert slow_desk.next_answer(waiting) == Message(Kind.MEASURED, sequence=7, used=MIB)
+        assert decode_message(idle.recv(100)).sequence == 2
+        assert clock.cpu == 2 * NVML_SECONDS
+
+
+def test_a_gathered_report_is_answered_by_the_next_recheck(slow_desk: Desk, clock: Clock) -> None:
+    """So is every report of a released library, which never says that it waits."""
+    with connect(slow_desk.tenancy.tenant) as client:
+        for sequence in range(3):
+            client.send(encode_message(Message(Kind.USAGE, sequence=sequence)))
+            slow_desk.reports.step()
+            clock.sleep(reports.RECHECK_SECONDS)
+            slow_desk.reports.step()
+            assert decode_message(client.recv(100)).sequence == sequence
+
+
+def test_programs_that_always_wait_get_a_burst_and_then_a_tenth_of_a_core(
+    slow_desk: Desk, clock: Clock
+) -> None:
+    def cpu_part(count: int) -> float:
+        now, cpu = clock.now, clock.cpu
+        for sequence in range(count):
+            client.send(encode_message(Message(Kind.USAGE, sequence=sequence, asked=1)))
+            slow_desk.reports.step_and_rest()
+            assert decode_message(client.recv(100)).sequence == sequence
+        return (clock.cpu - cpu) / (clock.now - now)
+
+    with connect(slow_desk.tenancy.tenant) as client:
+        assert cpu_part(20) == pytest.approx(1)
+        cpu_part(10)
+        assert cpu_part(500) == pytest.approx(0.1, rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -119,7 +201,7 @@ def test_a_flood_is_read_no_faster_than_its_allowance(
 ) -> None:
     now = time.monotonic() + 2
     monkeypatch.setattr(reports, "PACKETS_PER_SECOND", 40)
-    monkeypatch.setattr(reports, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(reports, "time", SimpleNamespace(monotonic=lambda: now, thread_time=float))
     with connect(desk.tenancy.tenant) as client:
         for _ in range(60):
             client.send(encode_message(Message(Kind.REFUSAL)))
