@@ -51,9 +51,13 @@ struct vcuda_quota {
 
 /* ---- ledger: a header, then one vcuda_card_ledger for each card of the quota.
  * A process owns slot N while it holds an open-file-description write lock on byte N of the file.
- * Only the owner writes a slot; figures in a slot that nobody owns are stale and count as 0. */
+ * Only the owner writes a slot; figures in a slot that nobody owns are stale and count as 0.
+ *
+ * A process whose figure for card C awaits NVML marks that with a read lock past the file's end:
+ * on byte ((C + 1) << VCUDA_MARK_BITS) + T, where T is when the wait began, in microseconds. */
 
 enum { VCUDA_LEDGER_MAGIC = 0x4c554356 /* "VCUL" */, VCUDA_LEDGER_VERSION = 1 };
+enum { VCUDA_MARK_BITS = 56 };
 
 struct vcuda_ledger {
     uint32_t magic;
@@ -101,14 +105,16 @@ struct vcuda_turn_slot {
 /* ---- socket: SOCK_SEQPACKET, one vcuda_message a packet, one connection a process.
  *
  * The process sends HELLO first, and again after reconnecting. It sends USAGE for a card when its
- * books there have changed: at once for a context or a module, otherwise at most twice a second.
+ * books there have changed: at once if the program waits for the answer, at most ten times a second
+ * after calls that only NVML can size, and otherwise at most twice a second.
  * It sends REFUSAL at most ten times a second for each card.
  *
- * The manager answers each USAGE promptly with MEASURED: that process's memory on that card, from
- * an NVML reading begun after the USAGE arrived, with the same `sequence`. Creating a context
- * waits up to a second for this. It also checks NVML at least twice a second, and when the figure
- * is not the last one that it sent, sends MEASURED with the last `sequence` that it had received
- * before that reading. Either side ignores a `kind` that it does not know. */
+ * The manager answers each USAGE within half a second, and sooner if the program waits, with
+ * MEASURED: that process's memory on that card, from an NVML reading begun after the USAGE arrived,
+ * with the same `sequence`. A later USAGE supersedes one that is not yet answered. It also checks
+ * NVML at least twice a second, and when the figure is not the last one that it sent, sends
+ * MEASURED with the last `sequence` that it had received before that reading. Either side ignores a
+ * `kind` that it does not know. */
 
 enum { VCUDA_MESSAGE_VERSION = 1 };
 enum { VCUDA_HELLO = 1, VCUDA_USAGE = 2, VCUDA_REFUSAL = 3, VCUDA_MEASURED = 4 };
@@ -118,7 +124,7 @@ struct vcuda_message {
     uint16_t kind;
     uint32_t card;     /* position in the quota */
     uint64_t sequence; /* USAGE, MEASURED */
-    uint64_t asked;    /* REFUSAL: bytes */
+    uint64_t asked;    /* REFUSAL: bytes. USAGE: 1 if the program waits for the answer */
     uint64_t used;     /* bytes. USAGE: the process's; REFUSAL: the tenant's; MEASURED: NVML's,
                           or 0 when NVML has no figure for the process */
     uint64_t allowed;  /* REFUSAL: the cap */

@@ -1,5 +1,5 @@
 #include "monitor.h"
-#include "memory/books.h"
+#include "memory/memory.h"
 #include "own_figure.h"
 #include "slicing/slicer.h"
 #include <errno.h>
@@ -15,24 +15,34 @@
 
 #define TICK (250 * MILLISECOND)
 #define REPORT_PERIOD (500 * MILLISECOND)
+/* Another process may be waiting for an owed measurement, so it comes sooner than a report. */
+#define OWED_PERIOD (100 * MILLISECOND)
 #define REFUSAL_PERIOD (100 * MILLISECOND)
 #define RECONNECT_PERIOD SECOND
 #define LONGEST_WAIT SECOND
-/* Waiting for measurements may take a tenth of the program's time, and 100 ms at once. */
-#define WAIT_PRICE 10
-#define WAIT_ALLOWANCE SECOND
 
 bool monitor_awake;
 
+/* A request for NVML's figure. Its answer covers the calls that were made before it. */
+struct request {
+    uint64_t number, sequence, calls;
+    int64_t began_at;
+};
+
 static struct {
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* never held across a call to the driver or to NVML */
     pthread_cond_t answered;
     int bell, link;
-    bool stopped, unresponsive;
-    int64_t waits_paid_at, connect_at;
+    bool stopped, unresponsive, in_nvml;
+    int64_t connect_at;
     struct watched_card {
-        uint64_t answered_sequence;
-        bool had_figure, wanted;
+        /* Counts of calls that only NVML can size. A measurement is owed while they differ. */
+        uint64_t calls, calls_measured;
+        struct request latest, answered;
+        bool in_flight; /* the latest request may still be answered in time */
+        bool had_figure;
+        bool wanted;  /* a report is due at its usual time */
+        bool awaited; /* a thread waits for a request that has not begun */
         int64_t report_at, refuse_at;
         struct vcuda_message refusal;
     } cards[VCUDA_MAX_CARDS];
@@ -70,24 +80,94 @@ static void connect_to_manager(void) {
         monitor.cards[card].wanted |= monitor.link >= 0 && books_held((int)card) > 0;
 }
 
+static bool can_measure(int card) {
+    return !monitor.stopped && !monitor.unresponsive && card_cap(card) != UNCAPPED &&
+           (managed() ? monitor.link >= 0 : own_figure_is_possible());
+}
+
+/* No figure will come. A guess that nothing corrects would be wrong for ever, so it is dropped. */
+static void write_off(int card) {
+    struct watched_card *watched = &monitor.cards[card];
+    if (watched->calls_measured == watched->calls)
+        return;
+    books_drop_guesses(card);
+    watched->calls_measured = watched->calls;
+    tenant_unmark_before(card, NEVER);
+}
+
+static void give_up(void) {
+    monitor.unresponsive = true;
+    for (int card = 0; card < (int)tenant.quota.card_count; card++) {
+        monitor.cards[card].in_flight = false;
+        write_off(card);
+    }
+    pthread_cond_broadcast(&monitor.answered);
+}
+
 static void apply(int card, uint64_t sequence, uint64_t figure) {
     struct watched_card *watched = &monitor.cards[card];
+    if (sequence != watched->latest.sequence)
+        return;
     watched->had_figure = figure > 0 && figure < (uint64_t)UNCAPPED;
     if (watched->had_figure)
         books_correct(card, sequence, (int64_t)figure);
-    watched->answered_sequence = most((int64_t)watched->answered_sequence, (int64_t)sequence);
+    else
+        write_off(card);
+    if (watched->answered.number == watched->latest.number)
+        return; /* the manager has told of a change by itself */
+    /* Allocations made meanwhile blur a figure, so a blurred one is followed by a second. There is
+     * no third, since a program may never stop allocating. */
+    struct request covered = books_changed(card) ? watched->answered : watched->latest;
+    if (covered.calls > watched->calls_measured) {
+        watched->calls_measured = covered.calls;
+        tenant_unmark_before(card, covered.calls == watched->calls ? NEVER : covered.began_at);
+    }
+    watched->answered = watched->latest;
+    watched->in_flight = false;
+    pthread_cond_broadcast(&monitor.answered);
 }
 
-static uint64_t report(int card) {
+static void read_nvml(int card, uint64_t sequence) {
+    monitor.in_nvml = true;
+    pthread_mutex_unlock(&monitor.lock);
+    uint64_t figure = own_figure(card);
+    pthread_mutex_lock(&monitor.lock);
+    monitor.in_nvml = monitor.unresponsive = false;
+    apply(card, sequence, figure);
+}
+
+static void report(int card) {
+    struct watched_card *watched = &monitor.cards[card];
+    bool awaited = watched->awaited;
+    int64_t now = clock_now();
     uint64_t sequence = books_begin_measurement(card);
-    monitor.cards[card].wanted = false;
-    monitor.cards[card].report_at = clock_now() + REPORT_PERIOD;
+    watched->latest = (struct request){watched->latest.number + 1, sequence, watched->calls, now};
+    watched->in_flight = !managed() || monitor.link >= 0;
+    watched->wanted = watched->awaited = false;
+    watched->report_at = now + REPORT_PERIOD;
     if (managed())
-        tell((struct vcuda_message){
-            .kind = VCUDA_USAGE, .card = card, .sequence = sequence, .used = books_held(card)});
+        tell((struct vcuda_message){.kind = VCUDA_USAGE,
+                                    .card = card,
+                                    .sequence = sequence,
+                                    .asked = awaited,
+                                    .used = books_held(card)});
     else
-        apply(card, sequence, own_figure(card));
-    return sequence;
+        read_nvml(card, sequence);
+}
+
+/* A request voids the answer to the one before it, so only a waiting thread's overtakes another. */
+static int64_t report_due_at(const struct watched_card *watched) {
+    if (watched->awaited)
+        return 0;
+    if (watched->in_flight)
+        return NEVER;
+    if (watched->calls_measured < watched->calls)
+        return watched->latest.began_at + OWED_PERIOD;
+    return watched->wanted ? watched->report_at : NEVER;
+}
+
+static int64_t answer_due_at(const struct watched_card *watched) {
+    return watched->in_flight ? watched->latest.began_at + LONGEST_WAIT : NEVER;
 }
 
 static void read_answers(void) {
@@ -102,8 +182,8 @@ static void read_answers(void) {
     if (size == 0 || (errno != EAGAIN && errno != EINTR)) {
         close(monitor.link);
         monitor.link = -1;
+        give_up();
     }
-    pthread_cond_broadcast(&monitor.answered);
 }
 
 /* Sends what is due for a card, and returns when more will be. */
@@ -111,14 +191,16 @@ static int64_t serve_card(int card, bool active, int64_t now) {
     struct watched_card *watched = &monitor.cards[card];
     /* With no manager to tell us of a change, any launch may have made one. */
     watched->wanted |= books_changed(card) || (active && !managed() && books_held(card) > 0);
-    if (watched->wanted && now >= watched->report_at)
+    if (now >= answer_due_at(watched))
+        give_up();
+    if (now >= report_due_at(watched) && !monitor.stopped)
         report(card);
     if (watched->refusal.kind && now >= watched->refuse_at) {
         tell(watched->refusal);
         watched->refusal.kind = 0;
         watched->refuse_at = now + REFUSAL_PERIOD;
     }
-    return least(watched->wanted ? watched->report_at : NEVER,
+    return least(least(report_due_at(watched), answer_due_at(watched)),
                  watched->refusal.kind ? watched->refuse_at : NEVER);
 }
 
@@ -147,7 +229,8 @@ static void *watch(void *unused) {
         next = least(next, tick_at);
         struct pollfd waits[] = {{monitor.bell, POLLIN, 0}, {monitor.link, POLLIN, 0}};
         pthread_mutex_unlock(&monitor.lock);
-        poll(waits, 2, next == NEVER ? -1 : (int)(most(next - now, 0) / MILLISECOND + 1));
+        next = least(next, vmm_watch_exports(now));
+        poll(waits, 2, next == NEVER ? -1 : (int)(most(next - clock_now(), 0) / MILLISECOND + 1));
         pthread_mutex_lock(&monitor.lock);
         eventfd_t rings;
         if (waits[0].revents && eventfd_read(monitor.bell, &rings) && errno != EAGAIN)
@@ -155,6 +238,8 @@ static void *watch(void *unused) {
         if (waits[1].revents)
             read_answers();
     }
+    monitor.stopped = true;
+    give_up();
     return NULL;
 }
 
@@ -164,7 +249,7 @@ void monitor_start(void) {
     monitor.bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (managed())
         connect_to_manager();
-    monitor.unresponsive = !start_thread(watch, NULL, "vcuda-monitor");
+    monitor.stopped = !start_thread(watch, NULL, "vcuda-monitor");
 }
 
 void monitor_stop(void) {
@@ -175,6 +260,10 @@ void monitor_stop(void) {
     for (int card = 0; card < VCUDA_MAX_CARDS; card++)
         if (monitor.cards[card].refusal.kind)
             tell(monitor.cards[card].refusal);
+    give_up();
+    /* The thread must be out of NVML before NVML's own exit handlers run. */
+    for (int64_t deadline = clock_now() + SECOND; monitor.in_nvml && clock_now() < deadline;)
+        condition_wait_until(&monitor.answered, &monitor.lock, deadline);
     pthread_mutex_unlock(&monitor.lock);
 }
 
@@ -207,30 +296,58 @@ void monitor_refusal(int card, int64_t asked, int64_t used) {
         monitor_wake();
 }
 
-bool monitor_measure(int card) {
+void monitor_owe(int card, int64_t guess, int64_t refund) {
     HOLD(&monitor.lock);
     struct watched_card *watched = &monitor.cards[card];
-    uint64_t sequence = report(card);
-    int64_t deadline = clock_now() + LONGEST_WAIT;
-    while (watched->answered_sequence < sequence) {
-        if (monitor.link < 0 || monitor.unresponsive || card_cap(card) == UNCAPPED)
+    if (!can_measure(card)) {
+        books_guess(card, 0, refund);
+        watched->wanted = true;
+        monitor_notice();
+        return;
+    }
+    /* Calls that the same request will cover share one mark, and wake the thread once. */
+    if (watched->calls == watched->latest.calls || watched->calls == watched->calls_measured) {
+        tenant_mark(card, clock_now());
+        monitor_wake();
+    }
+    watched->calls++;
+    books_guess(card, guess, refund);
+}
+
+/* The caller holds the lock. */
+static bool await_figure(int card) {
+    struct watched_card *watched = &monitor.cards[card];
+    uint64_t number = watched->latest.number + 1;
+    watched->wanted = true;
+    watched->awaited |= can_measure(card);
+    monitor_wake();
+    for (int64_t deadline = clock_now() + LONGEST_WAIT; watched->answered.number < number;) {
+        if (!can_measure(card))
             return false;
-        condition_wait_until(&monitor.answered, &monitor.lock, deadline);
-        monitor.unresponsive = clock_now() >= deadline;
+        if (clock_now() >= deadline)
+            give_up();
+        else
+            condition_wait_until(&monitor.answered, &monitor.lock, deadline);
     }
     return watched->had_figure;
 }
 
-void monitor_measure_soon(int card) {
-    int64_t start = clock_now(), paid_at = PEEK(monitor.waits_paid_at);
-    if (paid_at <= start) {
-        monitor_measure(card);
-        POKE(monitor.waits_paid_at,
-             most(paid_at, start - WAIT_ALLOWANCE) + (clock_now() - start) * WAIT_PRICE);
-    }
-    monitor_notice();
+bool monitor_measure(int card) {
+    HOLD(&monitor.lock);
+    return await_figure(card);
 }
 
-bool monitor_measure_here(int card) {
-    return !managed() && monitor_measure(card);
+bool monitor_measure_if_owed(int card) {
+    HOLD(&monitor.lock);
+    const struct watched_card *watched = &monitor.cards[card];
+    uint64_t calls = watched->calls;
+    bool owed = watched->calls_measured < calls;
+    while (watched->calls_measured < calls && await_figure(card))
+        ;
+    return owed;
+}
+
+bool monitor_is_behind(int card) {
+    HOLD(&monitor.lock);
+    return monitor.cards[card].in_flight || books_changed(card);
 }

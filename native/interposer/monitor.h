@@ -16,9 +16,14 @@ static inline void monitor_notice(void) {
 }
 
 void monitor_refusal(int card, int64_t asked, int64_t used);
-/* Corrects the books by NVML's figure, waiting at most a second for the manager. */
+
+/* A call has changed the card's memory by an amount that only NVML can tell, so a measurement is
+ * owed. This does not wait for it. The other arguments are those of books_guess. */
+void monitor_owe(int card, int64_t guess, int64_t refund);
+/* Corrects the books by a new figure from NVML, and says whether there was one. It waits at most a
+ * second, and after that not at all until the manager is heard from again. */
 bool monitor_measure(int card);
-/* The same after a call that may be frequent: past a small budget, it does not wait. */
-void monitor_measure_soon(int card);
-/* The same, only if it can be done without the manager. */
-bool monitor_measure_here(int card);
+/* The same, only if a measurement is owed. Says whether one was. */
+bool monitor_measure_if_owed(int card);
+/* Whether the books have changed since NVML's last figure was asked for, or it is yet to come. */
+bool monitor_is_behind(int card);

@@ -6,7 +6,8 @@
 #define FIRST_GUESS 64
 #define ATTEMPTS 4
 
-static enum { UNTRIED, ABSENT_BEFORE, UNPROVABLE } standing;
+enum { UNTRIED, ABSENT_BEFORE, UNPROVABLE };
+static atomic_int standing;
 
 /* The second form first: early drivers of the 535 series widened the third's entries. */
 static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
@@ -40,14 +41,20 @@ static int64_t listed_bytes(int card) {
 }
 
 void own_figure_before_context(int card) {
-    if (tenant.quota.flags & VCUDA_QUOTA_MANAGED || PEEK(standing) != UNTRIED)
+    if (tenant.quota.flags & VCUDA_QUOTA_MANAGED || standing != UNTRIED)
         return;
     bool absent = MANAGEMENT(nvmlInit_v2) == NVML_SUCCESS && listed_bytes(card) == 0;
-    POKE(standing, absent ? ABSENT_BEFORE : UNPROVABLE);
+    /* Of racing threads the first decides: a later one may have seen the first one's context. */
+    int untried = UNTRIED;
+    atomic_compare_exchange_strong(&standing, &untried, absent ? ABSENT_BEFORE : UNPROVABLE);
+}
+
+bool own_figure_is_possible(void) {
+    return standing == ABSENT_BEFORE;
 }
 
 uint64_t own_figure(int card) {
-    if (PEEK(standing) != ABSENT_BEFORE)
+    if (!own_figure_is_possible())
         return 0;
     int64_t bytes = listed_bytes(card);
     return bytes > 1 ? bytes : 0;

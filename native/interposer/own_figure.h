@@ -2,9 +2,11 @@
  * container cannot learn. Ours counts as proven only if NVML did not list it just before our first
  * context, and does afterwards. */
 #pragma once
+#include <stdbool.h>
 #include <stdint.h>
 
 void own_figure_before_context(int card);
-/* Bytes, or 0 if there is no proven figure. */
+bool own_figure_is_possible(void);
+/* Bytes, or 0 if there is no proven figure. It takes milliseconds, so hold no lock. */
 uint64_t own_figure(int card);
 void own_figure_after_fork(void);

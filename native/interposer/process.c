@@ -10,11 +10,14 @@
 #define VISIBLE_DEVICES "CUDA_VISIBLE_DEVICES"
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+/* Apart, and recursive, since cuInit loads an injected profiler, which may call any hook. */
+static pthread_mutex_t starting_driver = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static atomic_bool ready;
 
 /* The child has none of our threads and none of the parent's memory on the card. */
 static void in_child(void) {
     pthread_mutex_init(&starting, NULL);
+    starting_driver = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     ready = false;
     monitor_after_fork();
     memory_after_fork();
@@ -74,9 +77,10 @@ static void list_visible(const char *wish, char *list) {
 /* The driver reads the variable once, in the first cuInit that succeeds. */
 static CUresult start_driver_on_own_cards(unsigned flags) {
     static bool started;
-    HOLD(&starting);
+    HOLD(&starting_driver);
     if (started)
         return DRIVER(cuInit, flags);
+    started = true; /* for a cuInit inside this one */
     const char *wish = getenv(VISIBLE_DEVICES);
     char list[VCUDA_MAX_CARDS * UUID_TEXT_SIZE], *saved = wish ? strdup(wish) : NULL;
     list_visible(wish, list);

@@ -204,6 +204,29 @@ int64_t tenant_used(int card) {
     return used < (uint64_t)UNCAPPED ? (int64_t)used : UNCAPPED;
 }
 
+/* The bytes that stand for the microseconds from `first` to `last` on a card. */
+static struct flock marks(short type, int card, int64_t first, int64_t last) {
+    int64_t span = (int64_t)1 << VCUDA_MARK_BITS;
+    return (struct flock){.l_type = type,
+                          .l_start = (card + 1) * span + first,
+                          .l_len = least(last, span - 1) - first + 1};
+}
+
+void tenant_mark(int card, int64_t time) {
+    struct flock range = marks(F_RDLCK, card, time / MICROSECOND, time / MICROSECOND);
+    fcntl(ledger_file, F_OFD_SETLK, &range);
+}
+
+void tenant_unmark_before(int card, int64_t time) {
+    struct flock range = marks(F_UNLCK, card, 0, most(time / MICROSECOND - 1, 0));
+    fcntl(ledger_file, F_OFD_SETLK, &range);
+}
+
+bool tenant_is_marked(int card, int64_t from, int64_t to) {
+    struct flock range = marks(F_WRLCK, card, most(from, 0) / MICROSECOND, to / MICROSECOND);
+    return !fcntl(ledger_file, F_OFD_GETLK, &range) && range.l_type != F_UNLCK;
+}
+
 void tenant_reload_shares(void) {
     struct vcuda_quota fresh;
     if (read_quota(&fresh))

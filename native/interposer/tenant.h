@@ -26,6 +26,14 @@ void tenant_reap(void);
 void tenant_reap_for_report(void);
 int64_t tenant_used(int card);
 
+/* Marks tell the tenant's other processes that ours is about to correct its charge on a card. Each
+ * bears the time at which the charge went stale. formats.h says how they are stored. */
+void tenant_mark(int card, int64_t time);
+/* NEVER removes them all. */
+void tenant_unmark_before(int card, int64_t time);
+/* Whether another process has a mark from that period. */
+bool tenant_is_marked(int card, int64_t from, int64_t to);
+
 static inline int64_t card_cap(int card) {
     uint64_t memory = tenant.quota.cards[card].memory;
     return memory && memory < (uint64_t)UNCAPPED ? (int64_t)memory : UNCAPPED;

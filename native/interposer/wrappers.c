@@ -62,12 +62,6 @@ static struct admission admit_transfer(CUstream stream, bool on_card, uint64_t s
     return (struct admission){0};
 }
 
-static void remeasure(void) {
-    struct context *context;
-    if (!context_of_stream(NULL, &context))
-        monitor_measure_soon(context->card);
-}
-
 #define STREAM plain_stream(stream, per_thread)
 #define ADMITTED(call)                                                                             \
     struct admission admission = call;                                                             \
@@ -138,10 +132,11 @@ static void remeasure(void) {
     vmm_lend(list[i].memHandle.memHandle)
 #define AFTER_MAPS_ARRAYS
 
-#define BEFORE_REMEASURES
-#define AFTER_REMEASURES                                                                           \
-    if (!result)                                                                                   \
-    remeasure()
+#define BEFORE_LOADS struct load load = hidden_begin_load()
+#define AFTER_LOADS hidden_end_load(load, result)
+
+#define BEFORE_UNLOADS BEFORE_LOADS
+#define AFTER_UNLOADS hidden_end_unload(load, result)
 
 #define BEFORE_SWITCHES_TO(next)                                                                   \
     if (open_batch.context != (next))                                                              \

@@ -1,54 +1,21 @@
 """What the driver takes by itself, and the report socket through which a container learns of it."""
 
 import os
-import socket
-import threading
 import time
 
 import pytest
 
 from tests.native.checks import CONTEXT, code_of, fits, room_is
+from tests.native.measuring import PlayedManager
 from tests.waiting import eventually
 from vcuda.cuda import OUT_OF_MEMORY
-from vcuda.messages import Kind, Message, decode_message, encode_message
+from vcuda.messages import Kind, Message, encode_message
 from vcuda.selftest import routes
 from vcuda.sizes import GIB, MIB
 
 BIG_MODULE = f".global .b8 table[{298 * MIB}];".encode()
 DEEP_STACK = b".local .b8 stack[4096];"
 ESTIMATE = 352 * MIB  # for 80 multiprocessors
-
-
-class Manager:
-    """The manager's side of the socket, for one process."""
-
-    def __init__(self, node, guest, answers=True):
-        self.node, self.answers, self.heard, self.link = node, answers, [], None
-        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        guest.tenant.socket.unlink(missing_ok=True)
-        directory = os.open(guest.tenant.config, os.O_PATH)
-        self.listener.bind(f"/proc/self/fd/{directory}/{guest.tenant.socket.name}")
-        os.close(directory)
-        self.listener.listen()
-        threading.Thread(target=self.serve, daemon=True).start()
-
-    def serve(self):
-        self.link, _ = self.listener.accept()
-        while packet := self.link.recv(100):
-            self.heard.append(decode_message(packet))
-            if self.answers and self.heard[-1].kind == Kind.USAGE:
-                self.measure()
-
-    def of_kind(self, kind):
-        return [message for message in self.heard if message.kind == kind]
-
-    def measure(self):
-        sequence = self.of_kind(Kind.USAGE)[-1].sequence
-        self.link.send(encode_message(Message(Kind.MEASURED, 0, sequence, used=self.node.memory())))
-
-    def die(self):
-        self.listener.close()
-        self.link.shutdown(socket.SHUT_RDWR)
 
 
 def launch_with_deep_stack(process):
@@ -60,7 +27,7 @@ def launch_with_deep_stack(process):
 def test_a_context_and_a_module_count_against_the_cap(node, managed):
     guest = node.tenant(managed=managed)
     if managed:
-        Manager(node, guest)
+        PlayedManager(node, guest)
     process = guest.open()
     module = process.get("cuModuleLoadData", BIG_MODULE)
     assert process.free_and_total() == (424 * MIB, GIB)
@@ -94,7 +61,7 @@ def test_an_overestimate_is_refunded_once_and_not_again_at_the_free(make_node, s
 
 def test_the_manager_can_report_growth_unasked(node):
     guest = node.tenant(managed=True)
-    manager = Manager(node, guest)
+    manager = PlayedManager(node, guest)
     launch_with_deep_stack(guest.open())
     assert eventually(lambda: manager.measure() or guest.books() == node.memory())
 
@@ -120,7 +87,7 @@ def test_a_context_dearer_than_the_estimate_is_refused_if_it_does_not_fit(make_n
 
 def test_the_manager_hears_hello_usage_and_what_was_refused(node):
     guest = node.tenant(managed=True)
-    manager = Manager(node, guest)
+    manager = PlayedManager(node, guest)
     process = guest.open()
     process.get("cuMemAlloc_v2", 100 * MIB)
     assert code_of(process, "cuMemAlloc_v2", GIB) == OUT_OF_MEMORY
@@ -132,7 +99,7 @@ def test_the_manager_hears_hello_usage_and_what_was_refused(node):
 
 def test_a_storm_of_refusals_is_counted_whole_and_reported_sparingly(node):
     guest = node.tenant(managed=True)
-    manager, process, start = Manager(node, guest), guest.open(), time.monotonic()
+    manager, process, start = PlayedManager(node, guest), guest.open(), time.monotonic()
     process.run(lambda p: [p.driver.function("cuMemAlloc_v2")(bytes(8), GIB) for _ in range(2000)])
     assert guest.tenant.usage()[0].refusals == 2000
     assert len(eventually(lambda: manager.of_kind(Kind.REFUSAL))) <= 2 + 10 * (
@@ -142,13 +109,13 @@ def test_a_storm_of_refusals_is_counted_whole_and_reported_sparingly(node):
 
 def test_a_silent_dead_or_babbling_manager_changes_no_limit(node):
     guest = node.tenant(managed=True)
-    silent = Manager(node, guest, answers=False)
+    silent = PlayedManager(node, guest, answers=False)
     process = guest.open()
     assert room_is(process, GIB - ESTIMATE)
     for garbage in (b"x", os.urandom(40), bytes(4000), encode_message(Message(Kind.MEASURED, 99))):
         silent.link.send(garbage)
     silent.die()
     assert room_is(process, GIB - ESTIMATE)
-    successor = Manager(node, guest)
+    successor = PlayedManager(node, guest)
     assert eventually(lambda: guest.books() == CONTEXT)
     assert successor.heard[0].kind == Kind.HELLO

@@ -3,11 +3,13 @@
 import ctypes
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.native import loads
 from tests.native.checks import CONTEXT, code_of, fits, room_is
+from tests.waiting import eventually
 from vcuda.cuda import OUT_OF_MEMORY
 from vcuda.selftest import routes
 from vcuda.sizes import GIB, MIB
@@ -44,6 +46,30 @@ def test_a_pool_at_the_cap_reuses_its_own_freed_memory(process):
     for _ in range(3):
         process.call("cuMemFreeAsync", process.get("cuMemAllocAsync", ROOM, 0), 0)
     assert code_of(process, "cuMemAllocAsync", ROOM + 1, 0) == OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("route", ["pool", "graph"])
+def test_threads_that_share_a_reserve_at_the_cap_are_not_refused_and_do_not_pass_it(node, route):
+    def churn(program):
+        driver = program.driver
+
+        def through_pool():
+            driver.call("cuMemFreeAsync", driver.get("cuMemAllocAsync", ROOM // 4, 0), 0)
+
+        def repeat(graph):
+            driver.call("cuCtxSetCurrent", program.context)
+            for _ in range(2000):
+                driver.call("cuGraphLaunch", graph, 0) if route == "graph" else through_pool()
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(repeat, [scratch_graph(program, ROOM) for _ in range(4)]))
+
+    guest = node.tenant(memory=CONTEXT + ROOM)
+    process = guest.open()
+    process.run(churn)
+    assert node.simulator.counts()[0].peak_memory <= CONTEXT + ROOM
+    process.call("cuCtxSynchronize")
+    assert room_is(process, ROOM)
 
 
 @pytest.mark.parametrize("per_thread", [False, True])
@@ -196,6 +222,36 @@ def test_exported_memory_is_charged_until_its_descriptor_and_importers_are_gone(
     process.call("cuMemRelease", imported)
     process.free_and_total()
     assert room_is(process, ROOM)
+
+
+def test_a_closed_export_is_refunded_though_a_later_one_has_its_number_and_inode(make_node):
+    def export(program, handle):
+        descriptor = program.driver.get("cuMemExportToShareableHandle", handle, AS_DESCRIPTOR, 0)
+        return descriptor, os.fstat(descriptor).st_ino
+
+    # With no figure from NVML, the descriptors alone decide.
+    guest = make_node(nvml_error=999).tenant(memory=2 * GIB)
+    process = guest.open()
+    room = process.free_and_total()[0]
+    first, second = (create(process, size, handle_types=AS_DESCRIPTOR) for size in (HALF, 2 * MIB))
+    (number, inode), (other_number, other_inode) = (process.run(export, h) for h in (first, second))
+    assert inode == other_inode
+    for handle in (first, second):
+        process.call("cuMemRelease", handle)
+    assert room_is(process, room - HALF - 2 * MIB)
+    process.run(lambda _: os.dup2(other_number, number))
+    assert room_is(process, room - 2 * MIB)
+
+
+def test_an_export_that_an_idle_process_closes_is_refunded_to_its_siblings(make_node):
+    guest = make_node(nvml_error=999).tenant(memory=2 * GIB)
+    process = guest.open()
+    before, handle = guest.books(), create(process, HALF, handle_types=AS_DESCRIPTOR)
+    descriptor = process.get("cuMemExportToShareableHandle", handle, AS_DESCRIPTOR, 0)
+    process.call("cuMemRelease", handle)
+    assert guest.books() == before + HALF
+    process.run(lambda _: os.close(descriptor))
+    assert eventually(lambda: guest.books() == before)
 
 
 def test_a_deferred_array_costs_only_what_is_mapped_into_it(process):

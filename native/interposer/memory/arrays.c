@@ -50,7 +50,7 @@ static int64_t size_of_elements(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned l
 static CUresult begin_creation(struct entry *array, CUDA_ARRAY3D_DESCRIPTOR shape,
                                unsigned levels) {
     struct context *context;
-    TRY(context_of_stream(NULL, &context));
+    TRY(context_to_charge(NULL, &context));
     int64_t size = 0;
     if (!(shape.Flags & WITHOUT_MEMORY))
         size = size_by_driver(shape, levels, context->device) ?: size_of_elements(&shape, levels);

@@ -9,6 +9,9 @@ pthread_mutex_t books_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct books {
     int64_t settled, pending, managed;
     int64_t hidden; /* NVML's figure less our records; below 0 where we overestimate */
+    /* A guess at what a call took waits in `guessed` until a measurement begins. Then it joins
+     * `hidden`, and is `unproven` until NVML's figure arrives. */
+    int64_t guessed, unproven;
     /* Since the measurement began, our records of what NVML counts stayed within these. */
     int64_t lowest, highest;
     uint64_t sequence;
@@ -16,7 +19,7 @@ static struct books {
 } books[VCUDA_MAX_CARDS];
 
 static int64_t held(const struct books *own) {
-    return most(own->settled + own->hidden, 0) + own->pending;
+    return most(own->settled + own->hidden, 0) + own->guessed + own->pending;
 }
 
 static void publish(int card) {
@@ -29,11 +32,14 @@ static void publish(int card) {
         __atomic_store_n(slot, now, __ATOMIC_RELEASE);
 }
 
-static void record_change(int card) {
-    struct books *own = &books[card];
+static void widen_range(struct books *own) {
     own->lowest = least(own->lowest, own->settled - own->managed);
-    own->highest = most(own->highest, own->settled + own->pending);
-    own->changed = true;
+    own->highest = most(own->highest, own->settled + own->guessed + own->pending);
+}
+
+static void record_change(int card) {
+    widen_range(&books[card]);
+    books[card].changed = true;
     publish(card);
     monitor_notice();
 }
@@ -76,7 +82,7 @@ void books_count_managed(int card, int64_t change) {
 }
 
 void books_forget_hidden(int card) {
-    books[card].hidden = 0;
+    books[card].hidden = books[card].guessed = books[card].unproven = 0;
     books[card].sequence++;
     record_change(card);
 }
@@ -87,14 +93,17 @@ int64_t books_held(int card) {
 }
 
 int64_t books_hidden(int card) {
-    HOLD(&books_lock);
     return books[card].hidden;
 }
 
-void books_hide(int card, int64_t bytes) {
+void books_guess(int card, int64_t bytes, int64_t refund) {
     HOLD(&books_lock);
-    books[card].hidden += bytes;
-    books_settle(card, 0, -bytes);
+    struct books *own = &books[card];
+    own->guessed = clamp(own->guessed + bytes, 0, card_cap(card));
+    if (refund)
+        books_settle(card, 0, -refund);
+    widen_range(own);
+    publish(card);
 }
 
 void books_explain(int card, int64_t bytes) {
@@ -103,10 +112,12 @@ void books_explain(int card, int64_t bytes) {
     record_change(card);
 }
 
-void books_unhide(int card, int64_t bytes) {
+void books_drop_guesses(int card) {
     HOLD(&books_lock);
-    books[card].hidden -= bytes;
-    record_change(card);
+    struct books *own = &books[card];
+    own->hidden -= own->unproven;
+    own->guessed = own->unproven = 0;
+    publish(card);
 }
 
 bool books_changed(int card) {
@@ -117,6 +128,9 @@ bool books_changed(int card) {
 uint64_t books_begin_measurement(int card) {
     HOLD(&books_lock);
     struct books *own = &books[card];
+    own->hidden += own->guessed;
+    own->unproven += own->guessed;
+    own->guessed = 0;
     own->lowest = own->settled - own->managed;
     own->highest = own->settled + own->pending;
     own->changed = false;
@@ -131,6 +145,7 @@ void books_correct(int card, uint64_t sequence, int64_t figure) {
     if (sequence != own->sequence)
         return;
     own->hidden = clamp(own->hidden, figure - own->highest, figure - own->lowest);
+    own->unproven = 0;
     publish(card);
 }
 

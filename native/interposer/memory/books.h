@@ -15,18 +15,21 @@ void books_settle(int card, int64_t pending, int64_t kept);
 /* An overestimate that NVML showed may have been of these bytes. The next measurement tells. */
 void books_doubt(int card, int64_t bytes);
 void books_begin_free(int card, int64_t bytes);
-/* Managed memory is held, but NVML may or may not count it. */
+/* Memory that is held, but that NVML may or may not count, as managed memory is. */
 void books_count_managed(int card, int64_t change);
 /* Moves bytes, or an overestimate, from what NVML showed to our records. */
 void books_explain(int card, int64_t bytes);
+int64_t books_hidden(int card);
 void books_forget_hidden(int card);
 
 /* These take the lock themselves. */
 int64_t books_held(int card);
-int64_t books_hidden(int card);
-/* Moves bytes from our records to what only NVML can refund; and refunds them after all. */
-void books_hide(int card, int64_t bytes);
-void books_unhide(int card, int64_t bytes);
+/* Charges `bytes` until NVML's figure replaces them, and takes `refund` off our records. Negative
+ * bytes only cancel earlier guesses, since nothing else may be refunded without proof. */
+void books_guess(int card, int64_t bytes, int64_t refund);
+/* NVML has no figure to replace them with. */
+void books_drop_guesses(int card);
+/* Whether our records have changed since the last measurement began. */
 bool books_changed(int card);
 uint64_t books_begin_measurement(int card);
 /* Charges, or refunds, what NVML's figure shows that the driver holds beyond our records. */

@@ -2,24 +2,40 @@
 #include "memory.h"
 #include "monitor.h"
 
-static bool try_reserve(int card, int64_t bytes) {
+struct amount {
+    int card;
+    int64_t bytes;
+};
+
+static bool try_reserve(void *request) {
+    const struct amount *amount = request;
     HOLD(&books_lock);
-    return books_reserve(card, bytes);
+    return books_reserve(amount->card, amount->bytes);
 }
 
 bool cap_reserve(int card, int64_t bytes) {
-    if (try_reserve(card, bytes))
-        return true;
+    struct amount amount = {card, bytes};
+    return try_reserve(&amount) || cap_make_room(card, bytes, try_reserve, &amount);
+}
+
+bool cap_make_room(int card, int64_t bytes, bool (*attempt)(void *request), void *request) {
     if (bytes > card_cap(card))
         return false;
     tenant_reap();
     vmm_sweep_exports();
-    if (try_reserve(card, bytes))
+    if (attempt(request))
         return true;
     pools_trim(card);
     graphs_trim(card);
-    monitor_measure_here(card);
-    return try_reserve(card, bytes);
+    return attempt(request) || hidden_make_room(card, attempt, request);
+}
+
+static bool is_within_cap(void *card) {
+    return tenant_used(*(int *)card) <= card_cap(*(int *)card);
+}
+
+bool cap_holds(int card) {
+    return is_within_cap(&card) || cap_make_room(card, 0, is_within_cap, &card);
 }
 
 CUresult cap_refuse(int card, int64_t asked) {
@@ -37,7 +53,7 @@ void memory_after_fork(void) {
     contexts_after_fork();
     linear_after_fork();
     arrays_after_fork();
-    reserves_after_fork();
+    hidden_after_fork();
     pools_after_fork();
     graphs_after_fork();
     vmm_after_fork();
@@ -47,6 +63,7 @@ static int64_t room_left(int card) {
     tenant_reap_for_report();
     vmm_sweep_exports();
     pools_refresh(card);
+    hidden_catch_up(card);
     return most(card_cap(card) - tenant_used(card), 0);
 }
 
@@ -54,7 +71,7 @@ static int64_t room_left(int card) {
     CUresult cuMemGetInfo##suffix(type *free_bytes, type *total) {                                 \
         TRY(DRIVER(cuMemGetInfo##suffix, free_bytes, total));                                      \
         struct context *context;                                                                   \
-        TRY(context_of_stream(NULL, &context));                                                    \
+        TRY(context_to_charge(NULL, &context));                                                    \
         if (total)                                                                                 \
             *total = least((int64_t)*total, card_cap(context->card));                              \
         if (free_bytes)                                                                            \

@@ -1,7 +1,6 @@
 /* Graph memory. It is backed at upload or launch, from a reserve that the card's graphs share, so
  * each graph's needs are worked out when it is instantiated. */
 #include "memory.h"
-#include "monitor.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,19 +16,19 @@ struct graph {
 /* Under books_lock. Only graphs that allocate are in the table. */
 static struct table graphs;
 /* Ends whenever memory that a graph held from its last launch may have gone elsewhere. */
-static _Atomic uint64_t era = 1;
-/* Each under its card's reserves_lock. */
-static struct reserve {
+static uint64_t era = 1;
+/* Under books_lock, as `era` is. */
+static struct graph_memory {
+    struct reserve reserve;
     CUdevice device;
-    int64_t charged;
     /* What the next launch in `stream` can take over from the last ones, which freed it. */
     int64_t reusable;
     CUstream stream;
-} reserves[VCUDA_MAX_CARDS];
+} cards[VCUDA_MAX_CARDS];
 
 void graphs_after_fork(void) {
     graphs = (struct table){0};
-    memset(reserves, 0, sizeof reserves);
+    memset(cards, 0, sizeof cards);
 }
 
 struct survey {
@@ -56,7 +55,7 @@ static CUresult note_allocation(struct survey *survey, CUgraphNode node) {
     survey->ranges = ranges;
     ranges[survey->count++] = (struct range){
         allocation.dptr / PAGE, (allocation.dptr + allocation.bytesize + PAGE - 1) / PAGE, card};
-    POKE(reserves[card].device, device);
+    POKE(cards[card].device, device);
     return CUDA_SUCCESS;
 }
 
@@ -121,55 +120,83 @@ static void remember(CUgraphExec handle, struct graph *graph) {
         free(graph);
 }
 
-static void refresh(int card, int64_t reserved) {
-    struct reserve *reserve = &reserves[card];
-    cuuint64_t charge = reserve->charged + reserved;
+/* Books the reserve's size, and ends the claim. */
+static void refresh(int card, struct claim claim) {
+    struct graph_memory *memory = &cards[card];
+    pthread_mutex_lock(&books_lock);
+    uint64_t reading = reserve_begin_reading(&memory->reserve);
+    cuuint64_t size = memory->reserve.size + claim.reserved;
+    pthread_mutex_unlock(&books_lock);
     RELAXED();
-    DRIVER(cuDeviceGetGraphMemAttribute, PEEK(reserve->device),
-           CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &charge);
-    int64_t growth = as_bytes(charge) - reserve->charged;
-    cap_settle(card, reserved, growth);
-    reserve_grew(growth);
-    reserve->charged += growth;
-    if (growth < 0) {
-        reserve->reusable = 0;
+    DRIVER(cuDeviceGetGraphMemAttribute, PEEK(memory->device),
+           CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &size);
+    HOLD(&books_lock);
+    int64_t before = memory->reserve.size;
+    reserve_end_reading(&memory->reserve, reading, as_bytes(size), claim);
+    if (memory->reserve.size < before) {
+        memory->reusable = 0;
         era++;
     }
 }
 
-void graphs_trim(int card) {
-    HOLD(&reserves_lock[card]);
-    if (!reserves[card].charged)
-        return;
-    RELAXED();
-    DRIVER(cuDeviceGraphMemTrim, PEEK(reserves[card].device));
-    refresh(card, 0);
+static bool has_reserve(int card) {
+    HOLD(&books_lock);
+    return cards[card].reserve.size > 0;
 }
 
-static int64_t shortfall(const struct graph *graph, int card, CUstream stream) {
-    const struct reserve *reserve = &reserves[card];
+void graphs_trim(int card) {
+    if (!has_reserve(card))
+        return;
+    RELAXED();
+    DRIVER(cuDeviceGraphMemTrim, PEEK(cards[card].device));
+    refresh(card, (struct claim){0});
+}
+
+/* One card's part of a request. */
+struct backing {
+    struct graph_request *request;
+    int card;
+    CUstream stream;
+    bool may_fit_soon; /* once another thread's call has ended */
+};
+
+static bool try_claim(void *argument) {
+    struct backing *backing = argument;
+    const struct graph *graph = backing->request->graph;
+    struct graph_memory *memory = &cards[backing->card];
+    int64_t needs = graph->needs[backing->card];
+    HOLD(&books_lock);
+    int64_t idle = memory->stream == backing->stream ? memory->reusable : 0;
     if (graph->frees_on_launch && graph->launched_in == era)
-        return 0;
-    return reserve_growth(graph->needs[card] - (reserve->stream == stream ? reserve->reusable : 0));
+        idle = needs;
+    memory->reserve.card = backing->card;
+    backing->may_fit_soon = memory->reserve.claimed > 0;
+    return reserve_claim(&memory->reserve, needs, idle - memory->reserve.claimed,
+                         &backing->request->claims[backing->card]);
+}
+
+static bool claim(struct backing *backing) {
+    int64_t needs = backing->request->graph->needs[backing->card];
+    if (try_claim(backing))
+        return true;
+    /* Making room would trim the very reserve that the other call is about to leave to us. */
+    for (int nap = 0; backing->may_fit_soon && nap < RESERVE_PATIENCE; nap++) {
+        sleep_for(MILLISECOND);
+        if (try_claim(backing))
+            return true;
+    }
+    return cap_make_room(backing->card, needs, try_claim, backing);
 }
 
 #define FOR_EACH_CARD(card, graph)                                                                 \
     for (int card = 0; (card) < (int)tenant.quota.card_count; (card)++)                            \
         if ((graph)->needs[card])
 
-/* If it succeeds, the reserves of the graph's cards are locked until graphs_end_backing. */
 static CUresult begin_backing(struct graph_request *request, struct graph *graph, CUstream stream) {
     *request = (struct graph_request){.graph = graph};
     FOR_EACH_CARD (card, graph)
-        pthread_mutex_lock(&reserves_lock[card]);
-    FOR_EACH_CARD (card, graph) {
-        /* Making room may trim the very reserve that we counted on. */
-        for (int64_t more; (more = shortfall(graph, card, stream) - request->reserved[card]) > 0;) {
-            if (!cap_reserve(card, more))
-                return graphs_end_backing(request, cap_refuse(card, graph->needs[card]), stream);
-            request->reserved[card] += more;
-        }
-    }
+        if (!claim(&(struct backing){request, card, stream, false}))
+            return graphs_end_backing(request, cap_refuse(card, graph->needs[card]), stream);
     return CUDA_SUCCESS;
 }
 
@@ -178,41 +205,52 @@ CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec handle,
     return request->graph ? begin_backing(request, request->graph, stream) : CUDA_SUCCESS;
 }
 
-CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream) {
+/* Notes what the call leaves for the next one to reuse. */
+static void note_backed(const struct graph_request *request, CUstream stream) {
     struct graph *graph = request->graph;
-    if (!graph)
-        return result;
+    HOLD(&books_lock);
     FOR_EACH_CARD (card, graph) {
-        struct reserve *reserve = &reserves[card];
-        refresh(card, request->reserved[card]);
-        if (result)
-            continue;
-        int64_t earlier = reserve->stream == stream ? reserve->reusable : 0;
-        reserve->reusable =
+        struct graph_memory *memory = &cards[card];
+        int64_t earlier = memory->stream == stream ? memory->reusable : 0;
+        memory->reusable =
             request->launches && graph->unfreed > 0 ? 0 : most(earlier, graph->needs[card]);
-        reserve->stream = stream;
+        memory->stream = stream;
     }
-    if (!result && request->launches) {
+    if (request->launches) {
         era += !graph->frees_on_launch || !graph->launched_in;
         graph->launched_in = era;
     }
-    FOR_EACH_CARD (card, graph)
-        pthread_mutex_unlock(&reserves_lock[card]);
+}
+
+CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream) {
+    if (!request->graph)
+        return result;
+    /* First, so that nobody counts on reusing what this call has kept, once its claim has ended. */
+    if (!result)
+        note_backed(request, stream);
+    FOR_EACH_CARD (card, request->graph) {
+        if (request->claims[card].bytes)
+            refresh(card, request->claims[card]);
+    }
+    return result;
+}
+
+static CUresult instantiated(CUresult result, const CUgraphExec *handle, struct graph *graph) {
+    if (result)
+        free(graph);
+    else
+        remember(*handle, graph);
     return result;
 }
 
 /* An instantiated graph also takes memory of its own, which only NVML's figure shows. */
-static CUresult instantiated(CUresult result, const CUgraphExec *handle, struct graph *graph) {
-    struct context *context;
-    if (result) {
-        free(graph);
-        return result;
-    }
-    remember(*handle, graph);
-    if (!context_of_stream(NULL, &context))
-        monitor_measure_soon(context->card);
-    return CUDA_SUCCESS;
-}
+#define AS_LOAD(call)                                                                              \
+    ({                                                                                             \
+        struct load load = hidden_begin_load();                                                    \
+        CUresult loaded = call;                                                                    \
+        hidden_end_load(load, loaded);                                                             \
+        loaded;                                                                                    \
+    })
 
 static uint64_t flags_of(CUgraphExec handle) {
     const struct graph *graph = recall(handle);
@@ -223,7 +261,7 @@ static uint64_t flags_of(CUgraphExec handle) {
     CUresult name parameters {                                                                     \
         struct graph *graph;                                                                       \
         TRY(survey_graph(source, flags, &graph));                                                  \
-        return instantiated(DRIVER(name, __VA_ARGS__), handle_pointer, graph);                     \
+        return instantiated(AS_LOAD(DRIVER(name, __VA_ARGS__)), handle_pointer, graph);            \
     }
 #define INSTANTIATE_WITH_LOG(name)                                                                 \
     INSTANTIATE(                                                                                   \
@@ -253,7 +291,8 @@ INSTANTIATE(cuGraphExecUpdate_v2,
         bool backs = graph && how && how->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;              \
         CUresult result = backs ? begin_backing(&request, graph, stream) : CUDA_SUCCESS;           \
         if (!result)                                                                               \
-            result = graphs_end_backing(&request, DRIVER(name, handle, source, how), stream);      \
+            result =                                                                               \
+                graphs_end_backing(&request, AS_LOAD(DRIVER(name, handle, source, how)), stream);  \
         return instantiated(result, handle, graph);                                                \
     }
 
@@ -262,16 +301,16 @@ INSTANTIATE_WITH_PARAMS(cuGraphInstantiateWithParams_ptsz, true)
 
 CUresult cuGraphExecDestroy(CUgraphExec handle) {
     remember(handle, NULL);
-    return DRIVER(cuGraphExecDestroy, handle);
+    struct load load = hidden_begin_load();
+    CUresult result = DRIVER(cuGraphExecDestroy, handle);
+    hidden_end_unload(load, result);
+    return result;
 }
 
 CUresult cuDeviceGraphMemTrim(CUdevice device) {
-    int card = card_of_device(device);
-    if (card < 0)
-        return DRIVER(cuDeviceGraphMemTrim, device);
-    HOLD(&reserves_lock[card]);
     TRY(DRIVER(cuDeviceGraphMemTrim, device));
-    if (reserves[card].charged)
-        refresh(card, 0);
+    int card = card_of_device(device);
+    if (card >= 0 && has_reserve(card))
+        refresh(card, (struct claim){0});
     return CUDA_SUCCESS;
 }

@@ -28,23 +28,27 @@ static uint64_t page_key(CUdeviceptr address) {
 
 struct request {
     struct context *context;
-    int64_t reserved;
+    int64_t size, reserved;
+    CUdeviceptr address;
     bool managed;
 };
 
-static bool page_has_room(struct context *context, int64_t size) {
+/* At the cap, a small allocation can still go into a page that is charged already. */
+static bool try_reserve(void *argument) {
+    struct request *request = argument;
     HOLD(&books_lock);
-    return size <= LARGEST_SMALL && context->small_room[size_class(size)] > 0;
+    int64_t size = request->size, pages = round_up(size, PAGE);
+    bool fits = books_reserve(request->context->card, pages);
+    request->reserved = fits ? pages : 0;
+    return fits || (size <= LARGEST_SMALL && request->context->small_room[size_class(size)] > 0);
 }
 
-static CUresult begin_allocation(struct request *request, int64_t size) {
-    TRY(context_of_stream(NULL, &request->context));
-    request->reserved = round_up(size, PAGE);
-    if (cap_reserve(request->context->card, request->reserved))
+static CUresult begin_allocation(struct request *request) {
+    TRY(context_to_charge(NULL, &request->context));
+    int card = request->context->card;
+    if (try_reserve(request) || cap_make_room(card, request->size, try_reserve, request))
         return CUDA_SUCCESS;
-    request->reserved = 0;
-    return page_has_room(request->context, size) ? CUDA_SUCCESS
-                                                 : cap_refuse(request->context->card, size);
+    return cap_refuse(card, request->size);
 }
 
 /* Adds users to a shared page, or takes them away. Returns whether the page is now unused. */
@@ -57,7 +61,10 @@ static bool count_users(struct entry *page, int change) {
 }
 
 /* False if it needs more than was reserved, and that does not fit. */
-static bool track(struct request *request, CUdeviceptr address, int64_t size) {
+static bool track(void *argument) {
+    struct request *request = argument;
+    CUdeviceptr address = request->address;
+    int64_t size = request->size;
     HOLD(&books_lock);
     struct context *context = request->context;
     bool small = size <= LARGEST_SMALL;
@@ -88,18 +95,21 @@ static bool track(struct request *request, CUdeviceptr address, int64_t size) {
 
 static CUresult end_allocation(struct request *request, CUresult result, CUdeviceptr address,
                                int64_t size) {
-    if (!result && address && track(request, address, size))
+    int card = request->context->card;
+    request->address = address;
+    request->size = size;
+    if (!result && address && (track(request) || cap_make_room(card, size, track, request)))
         return CUDA_SUCCESS;
     bool too_large = !result && address;
     if (too_large)
         DRIVER(cuMemFree_v2, address);
-    cap_settle(request->context->card, request->reserved, 0);
-    return too_large ? cap_refuse(request->context->card, size) : result;
+    cap_settle(card, request->reserved, 0);
+    return too_large ? cap_refuse(card, size) : result;
 }
 
 #define ALLOCATE(is_managed, expected, call, actual)                                               \
-    struct request request = {.managed = (is_managed)};                                            \
-    TRY(begin_allocation(&request, expected));                                                     \
+    struct request request = {.size = (expected), .managed = (is_managed)};                        \
+    TRY(begin_allocation(&request));                                                               \
     CUresult result = call;                                                                        \
     return end_allocation(&request, result, result ? 0 : *address, result ? 0 : (actual))
 

@@ -3,6 +3,7 @@
 #include "books.h"
 #include "cards.h"
 #include "contexts.h"
+#include "reserves.h"
 #include "table.h"
 
 /* The driver takes the card in pages of this size. */
@@ -21,10 +22,32 @@ static inline int64_t product(int64_t a, uint64_t b) {
 /* cap.c */
 /* Reserves, making room first if it has to. False if the bytes do not fit. */
 bool cap_reserve(int card, int64_t bytes);
+/* After `attempt` has failed to reserve about that many bytes: tries each way of making room, from
+ * the cheapest, until it succeeds. The caller holds no lock, since this may wait for NVML. */
+bool cap_make_room(int card, int64_t bytes, bool (*attempt)(void *request), void *request);
+/* Whether the tenant is within its cap, making room first if it has to. */
+bool cap_holds(int card);
 /* Reports a refusal, and returns its error. */
 CUresult cap_refuse(int card, int64_t asked);
 void cap_settle(int card, int64_t pending, int64_t kept);
 void memory_after_fork(void);
+
+/* hidden.c */
+/* A call in which the driver may take or return memory without saying how much. */
+struct load {
+    int card;     /* NO_CARD if there is nothing to charge */
+    int64_t free; /* on the whole card, before the call; below 0 if unknown */
+};
+struct load hidden_begin_load(void);
+void hidden_end_load(struct load load, CUresult result);
+void hidden_end_unload(struct load load, CUresult result);
+/* We hold this memory no longer, but an importer or a sparse array may. */
+void hidden_release_lent(int card, int64_t bytes);
+/* The last step of cap_make_room: waits for NVML's figures, where they could change the outcome. */
+bool hidden_make_room(int card, bool (*attempt)(void *request), void *request);
+/* Before the program is told how much is free: waits for the measurements that are owed. */
+void hidden_catch_up(int card);
+void hidden_after_fork(void);
 
 /* linear.c */
 struct entry linear_begin_free(CUdeviceptr address);
@@ -38,19 +61,13 @@ void linear_after_fork(void);
 void arrays_forget(struct context *context); /* under books_lock */
 void arrays_after_fork(void);
 
-/* reserves.c */
-/* Held from a reservation until the driver's new figure is booked. One for each card, since a call
- * may block until another card's thread has launched. Take several in the cards' order. */
-extern pthread_mutex_t reserves_lock[VCUDA_MAX_CARDS];
-int64_t reserve_growth(int64_t bytes);
-void reserve_grew(int64_t growth);
-void reserves_after_fork(void);
-
 /* pools.c */
 struct pool_request {
     struct pool *pool;
-    int64_t size, reserved;
+    int64_t size;
+    struct claim claim;
     CUstream stream;
+    bool may_fit_soon; /* once another thread's call has ended, or another stream's free */
 };
 CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool pool, size_t size,
                                 CUstream stream);
@@ -70,7 +87,7 @@ void pools_after_fork(void);
 struct graph_request {
     struct graph *graph;
     bool launches; /* set by the caller, once the request has begun */
-    int64_t reserved[VCUDA_MAX_CARDS];
+    struct claim claims[VCUDA_MAX_CARDS];
 };
 CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec graph, CUstream stream);
 CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream);
@@ -78,7 +95,10 @@ void graphs_trim(int card);
 void graphs_after_fork(void);
 
 /* vmm.c */
+/* Refunds memory that only exported descriptors kept, if they have been closed. */
 void vmm_sweep_exports(void);
+/* The same now and then, for the monitor's thread. Returns when to call again. */
+int64_t vmm_watch_exports(int64_t now);
 /* Something out of our sight may now keep this memory alive. */
 void vmm_lend(CUmemGenericAllocationHandle handle);
 void vmm_after_fork(void);

@@ -2,19 +2,24 @@
 #include "memory.h"
 #include <stdlib.h>
 
-#define LONGEST_WAIT_FOR_FREE SECOND
-
-/* Under its card's reserves_lock. */
+/* Under books_lock. A pool's record is kept for ever and reused, so a pointer to one never dangles,
+ * and a card's list can be walked without the lock. */
 struct pool {
-    CUmemoryPool handle;
+    struct pool *next;
     int card;
-    int64_t charged, allocations;
+    struct reserve reserve;
+    CUmemoryPool handle; /* NULL while the record is spare */
+    int64_t allocations; /* those under way too */
+    unsigned visitors;   /* threads that are passing its handle to the driver for us */
+    unsigned queriers;   /* those of them that are passing `queried` */
+    CUstream queried;
     int64_t freeing; /* since the last synchronize */
-    int freers;      /* streams that have freed since it was empty: 0, 1, or 2 for more */
+    uint64_t frees;
+    int freers; /* streams that have freed since it was empty: 0, 1, or 2 for more */
     CUstream freeing_in;
     bool unobserved; /* that stream is on this card, still exists, and was not seen to finish */
+    bool closed;     /* to visitors, since it is being destroyed or has been */
     bool destroyed;  /* its memory goes with its last allocation */
-    struct pool *next;
 };
 
 /* Both change under books_lock. A pool of host memory has an entry with no owner. */
@@ -35,94 +40,161 @@ static struct pool *find(CUmemoryPool handle) {
     return known ? known->owner : NULL;
 }
 
+static struct pool *spare_record(int card) {
+    FOR_EACH_POOL (pool, card)
+        if (!pool->handle)
+            return pool;
+    struct pool *pool = malloc(sizeof *pool);
+    if (pool) {
+        *pool = (struct pool){.next = pools[card], .card = card, .reserve.card = card};
+        pools[card] = pool;
+    }
+    return pool;
+}
+
 /* A pool that we have not seen before is taken to be on `card`. */
 static CUresult learn(CUmemoryPool handle, int card) {
     HOLD(&books_lock);
     if (!handle || table_find(&by_handle, (uintptr_t)handle))
         return CUDA_SUCCESS;
-    struct pool *pool = card >= 0 ? malloc(sizeof *pool) : NULL;
+    struct pool *pool = card >= 0 ? spare_record(card) : NULL;
     if ((card >= 0 && !pool) ||
-        !table_put(&by_handle, (struct entry){.key = (uintptr_t)handle, .owner = pool})) {
-        free(pool);
+        !table_put(&by_handle, (struct entry){.key = (uintptr_t)handle, .owner = pool}))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    }
     if (pool) {
-        *pool = (struct pool){.handle = handle, .card = card, .next = pools[card]};
-        pools[card] = pool;
+        pool->handle = handle;
+        pool->freeing = pool->freers = 0;
+        pool->unobserved = pool->closed = pool->destroyed = false;
     }
     return CUDA_SUCCESS;
 }
 
-static int64_t attribute(const struct pool *pool, CUmemPool_attribute which, int64_t otherwise) {
-    cuuint64_t value;
-    RELAXED();
-    return DRIVER(cuMemPoolGetAttribute, pool->handle, which, &value) ? otherwise : as_bytes(value);
+/* The caller holds books_lock. */
+static void drop_if_gone(struct pool *pool) {
+    if (!pool->destroyed || pool->allocations || pool->visitors)
+        return;
+    reserve_end_reading(&pool->reserve, reserve_begin_reading(&pool->reserve), 0,
+                        (struct claim){0});
+    pool->handle = NULL;
 }
 
-static void book(struct pool *pool, int64_t reserved, int64_t charge) {
-    if (reserved || charge != pool->charged)
-        cap_settle(pool->card, reserved, charge - pool->charged);
-    pool->charged = charge;
-    if (!charge)
-        pool->freers = 0;
+/* If this succeeds, the pool is not destroyed until end_visit_to. */
+static bool begin_visit_to(struct pool *pool, bool only_if_charged) {
+    HOLD(&books_lock);
+    bool open = pool->handle && !pool->closed && (pool->reserve.size || !only_if_charged);
+    pool->visitors += open;
+    return open;
 }
 
-static void refresh(struct pool *pool) {
-    if (pool->charged && !pool->destroyed)
-        book(pool, 0, attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, pool->charged));
+static void end_visit_to(struct pool *pool) {
+    HOLD(&books_lock);
+    pool->visitors--;
+    drop_if_gone(pool);
 }
 
-void pools_refresh(int card) {
-    HOLD(&reserves_lock[card]);
-    FOR_EACH_POOL (pool, card)
-        refresh(pool);
-}
-
-/* A synchronize must not wait for another thread's allocation, which books its pool anyway. */
-void pools_synchronized(void) {
-    for (int card = 0; card < (int)tenant.quota.card_count; card++) {
-        if (!pools[card] || pthread_mutex_trylock(&reserves_lock[card]))
-            continue;
-        FOR_EACH_POOL (pool, card) {
-            refresh(pool);
-            pool->freeing = 0;
-        }
-        pthread_mutex_unlock(&reserves_lock[card]);
+/* Our calls are brief. The bound is for a profiler's callback inside one, which may be the caller.
+ */
+static void wait_until_none(const unsigned *threads) {
+    for (int nap = 0; *threads && nap < RESERVE_PATIENCE; nap++) {
+        pthread_mutex_unlock(&books_lock);
+        sleep_for(MILLISECOND);
+        pthread_mutex_lock(&books_lock);
     }
 }
 
+/* Below 0 if the driver cannot say. */
+static int64_t attribute(const struct pool *pool, CUmemPool_attribute which) {
+    cuuint64_t value;
+    RELAXED();
+    return DRIVER(cuMemPoolGetAttribute, pool->handle, which, &value) ? -1 : as_bytes(value);
+}
+
+/* Books the pool's size and ends the claim. Says whether it grew by more than was reserved. */
+static bool refresh(struct pool *pool, struct claim claim) {
+    pthread_mutex_lock(&books_lock);
+    uint64_t reading = reserve_begin_reading(&pool->reserve);
+    pthread_mutex_unlock(&books_lock);
+    int64_t size = attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+    HOLD(&books_lock);
+    bool overgrown = reserve_end_reading(
+        &pool->reserve, reading, size < 0 ? pool->reserve.size + claim.reserved : size, claim);
+    if (!pool->reserve.size)
+        pool->freers = 0;
+    return overgrown;
+}
+
+void pools_refresh(int card) {
+    FOR_EACH_POOL (pool, card) {
+        if (!begin_visit_to(pool, true))
+            continue;
+        refresh(pool, (struct claim){0});
+        end_visit_to(pool);
+    }
+}
+
+void pools_synchronized(void) {
+    for (int card = 0; card < (int)tenant.quota.card_count; card++) {
+        if (!pools[card])
+            continue;
+        pools_refresh(card);
+        HOLD(&books_lock);
+        FOR_EACH_POOL (pool, card)
+            pool->freeing = 0;
+    }
+}
+
+/* A trim may keep what was freed until the host has seen its stream get that far. */
+static void observe_frees(struct pool *pool) {
+    HOLD(&books_lock);
+    if (!pool->unobserved || (pool->queriers && pool->queried != pool->freeing_in))
+        return;
+    CUstream stream = pool->queried = pool->freeing_in;
+    uint64_t frees = pool->frees;
+    pool->queriers++;
+    pthread_mutex_unlock(&books_lock);
+    bool finished = !stream_is_capturing(stream) && DRIVER(cuStreamQuery, stream) == CUDA_SUCCESS;
+    pthread_mutex_lock(&books_lock);
+    pool->queriers--;
+    pool->unobserved &= !finished || pool->frees != frees;
+}
+
 void pools_trim(int card) {
-    HOLD(&reserves_lock[card]);
     RELAXED();
     FOR_EACH_POOL (pool, card) {
-        if (pool->destroyed)
+        if (!begin_visit_to(pool, false))
             continue;
-        /* A trim may keep what was freed until the host has seen its stream get that far. */
-        if (pool->unobserved && !stream_is_capturing(pool->freeing_in))
-            pool->unobserved = DRIVER(cuStreamQuery, pool->freeing_in) != CUDA_SUCCESS;
+        observe_frees(pool);
         DRIVER(cuMemPoolTrimTo, pool->handle, 0);
-        refresh(pool);
+        refresh(pool, (struct claim){0});
+        end_visit_to(pool);
     }
 }
 
 void pools_leave_streams(int card) {
-    HOLD(&reserves_lock[card]);
-    FOR_EACH_POOL (pool, card)
+    HOLD(&books_lock);
+    FOR_EACH_POOL (pool, card) {
         pool->unobserved = false;
+        wait_until_none(&pool->queriers);
+    }
 }
 
+/* NO_CARD too for a stream whose context is being destroyed, which must not be followed. */
 static int card_of_stream(CUstream stream) {
     struct context *context;
     return context_of_stream(stream, &context) ? NO_CARD : context->card;
 }
 
 void pools_leave_stream(CUstream stream) {
-    int card = card_of_stream(stream);
-    if (card < 0 || !pools[card])
+    struct context *context;
+    if (context_to_charge(stream, &context) || !pools[context->card])
         return;
-    HOLD(&reserves_lock[card]);
-    FOR_EACH_POOL (pool, card)
+    int card = context->card;
+    HOLD(&books_lock);
+    FOR_EACH_POOL (pool, card) {
         pool->unobserved &= pool->freeing_in != stream;
+        if (pool->queried == stream)
+            wait_until_none(&pool->queriers);
+    }
 }
 
 /* Only the stream that freed memory is sure to reuse it. For another, the pool may grow. */
@@ -131,139 +203,107 @@ static bool freed_elsewhere(const struct pool_request *request) {
     return pool->freers > 1 || (pool->freers && pool->freeing_in != request->stream);
 }
 
-static int64_t shortfall(const struct pool_request *request) {
-    const struct pool *pool = request->pool;
-    int64_t idle = pool->charged - attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
-    if (freed_elsewhere(request))
-        idle = 0;
-    return reserve_growth(request->size - most(idle, 0));
+/* Idle bytes may be in pieces, or freed on another stream, so count on none if there is room. */
+static bool claim_growth(struct pool_request *request) {
+    HOLD(&books_lock);
+    request->pool->allocations++;
+    return reserve_claim(&request->pool->reserve, request->size, 0, &request->claim);
 }
 
-static bool reserve(struct pool_request *request) {
+static bool claim_idle_bytes(void *argument) {
+    struct pool_request *request = argument;
     struct pool *pool = request->pool;
-    /* Idle bytes may be in pieces, or freed on another stream, so allow for all of it if we can. */
+    struct reserve *reserve = &pool->reserve;
+    refresh(pool, (struct claim){0});
     pthread_mutex_lock(&books_lock);
-    request->reserved = reserve_growth(request->size);
-    bool roomy = books_reserve(pool->card, request->reserved);
+    uint64_t ended_claims = reserve->ever_claimed - reserve->claimed;
     pthread_mutex_unlock(&books_lock);
-    if (roomy)
+    int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
+    HOLD(&books_lock);
+    /* `used` may miss any allocation that had not ended before it was read. */
+    int64_t others = as_bytes(reserve->ever_claimed - ended_claims);
+    int64_t idle = used < 0 ? 0 : reserve->size + reserve->ahead - used;
+    bool elsewhere = freed_elsewhere(request);
+    if (reserve_claim(reserve, request->size, elsewhere ? 0 : idle - others, &request->claim))
         return true;
-    refresh(pool);
-    request->reserved = shortfall(request);
-    if (!cap_reserve(pool->card, request->reserved))
-        return false;
-    /* Making room may have trimmed this very pool. */
-    int64_t more = most(shortfall(request) - request->reserved, 0);
-    if (!cap_reserve(pool->card, more)) {
-        cap_settle(pool->card, request->reserved, 0);
-        return false;
-    }
-    request->reserved += more;
-    return true;
+    /* A driver that is out of memory would make this stream wait for the other's free. So do we. */
+    int64_t room = card_cap(pool->card) - tenant_used(pool->card);
+    request->may_fit_soon =
+        (others || (elsewhere && pool->freeing)) && room + idle >= request->size;
+    return false;
 }
 
-/* A driver that is out of memory would make this stream wait for the other's free. So do we. */
-static bool reserve_patiently(struct pool_request *request) {
-    const struct pool *pool = request->pool;
-    int64_t deadline = clock_now() + LONGEST_WAIT_FOR_FREE;
-    while (!reserve(request)) {
-        int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, pool->charged);
-        int64_t room = card_cap(pool->card) - tenant_used(pool->card) + pool->charged - used;
-        if (!freed_elsewhere(request) || !pool->freeing || room < request->size ||
-            clock_now() > deadline)
+static bool claim_at_the_cap(struct pool_request *request) {
+    int64_t deadline = clock_now() + RESERVE_PATIENCE * MILLISECOND;
+    while (!claim_idle_bytes(request) &&
+           !cap_make_room(request->pool->card, request->size, claim_idle_bytes, request)) {
+        if (!request->may_fit_soon || clock_now() > deadline)
             return false;
-        pthread_mutex_unlock(&reserves_lock[pool->card]);
         sleep_for(MILLISECOND);
-        pthread_mutex_lock(&reserves_lock[pool->card]);
     }
     return true;
 }
 
-/* If the request then names a pool, its reserves_lock is held until pools_end_allocation. */
 CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool handle, size_t size,
                                 CUstream stream) {
     *request = (struct pool_request){.size = as_bytes(size), .stream = stream};
     if (!size || stream_is_capturing(stream))
         return CUDA_SUCCESS; /* a captured allocation is the graph's */
     struct context *context;
-    TRY(context_of_stream(stream, &context));
+    TRY(context_to_charge(stream, &context));
     RELAXED();
     if (!handle && DRIVER(cuDeviceGetMemPool, &handle, context->device))
         TRY(DRIVER(cuDeviceGetDefaultMemPool, &handle, context->device));
     TRY(learn(handle, context->card));
-    if (!(request->pool = find(handle)))
+    request->pool = find(handle);
+    if (!request->pool || claim_growth(request) || claim_at_the_cap(request))
         return CUDA_SUCCESS;
-    int card = request->pool->card;
-    pthread_mutex_lock(&reserves_lock[card]);
-    if (reserve_patiently(request))
-        return CUDA_SUCCESS;
-    pthread_mutex_unlock(&reserves_lock[card]);
-    return cap_refuse(card, request->size);
-}
-
-static CUresult book_allocation(const struct pool_request *request, CUresult result,
-                                const CUdeviceptr *address) {
-    struct pool *pool = request->pool;
-    /* The pool may have shrunk unseen, been measured so, and now have grown back. */
-    pthread_mutex_lock(&books_lock);
-    books_doubt(pool->card, reserve_growth(request->size));
-    pthread_mutex_unlock(&books_lock);
-    int64_t before = pool->charged, guess = before + (result ? 0 : request->reserved);
-    book(pool, request->reserved, attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, guess));
-    if (result)
-        return result;
-    reserve_grew(pool->charged - before);
-    bool unreserved = !request->reserved || pool->charged - before > request->reserved;
-    if (unreserved && tenant_used(pool->card) > card_cap(pool->card)) {
-        /* The driver releases the growth once the stream gets here. Until then it stays charged. */
-        DRIVER(cuMemFreeAsync, *address, request->stream);
-        pools_trim(pool->card);
-        return cap_refuse(pool->card, request->size);
-    }
-    pool->allocations++;
-    if (pool->charged == before)
-        pool->freeing = most(pool->freeing - request->size, 0);
-    HOLD(&books_lock);
-    linear_track_pooled(*address, request->size, pool);
-    return CUDA_SUCCESS;
+    pools_freed(request->pool);
+    return cap_refuse(request->pool->card, request->size);
 }
 
 CUresult pools_end_allocation(const struct pool_request *request, CUresult result,
                               const CUdeviceptr *address) {
-    if (!request->pool)
+    struct pool *pool = request->pool;
+    if (!pool)
         return result;
-    result = book_allocation(request, result, address);
-    pthread_mutex_unlock(&reserves_lock[request->pool->card]);
-    return result;
-}
-
-static void drop_if_gone(struct pool *pool) {
-    if (!pool->destroyed || pool->allocations)
-        return;
-    book(pool, 0, 0);
+    /* The pool may have shrunk unseen, been measured so, and now have grown back. */
+    pthread_mutex_lock(&books_lock);
+    books_doubt(pool->card, request->claim.bytes);
+    int64_t before = pool->reserve.size;
+    pthread_mutex_unlock(&books_lock);
+    struct claim claim = {request->claim.bytes, result ? 0 : request->claim.reserved};
+    bool unreserved = refresh(pool, claim) || !claim.reserved;
+    if (!result && unreserved && !cap_holds(pool->card)) {
+        /* The driver releases the growth once the stream gets here. Until then it stays charged. */
+        DRIVER(cuMemFreeAsync, *address, request->stream);
+        pools_trim(pool->card);
+        result = cap_refuse(pool->card, request->size);
+    }
+    if (result) {
+        pools_freed(pool);
+        return result;
+    }
     HOLD(&books_lock);
-    struct pool *before = pools[pool->card];
-    while (before != pool && before->next != pool)
-        before = before->next;
-    if (before == pool)
-        pools[pool->card] = pool->next;
-    else
-        before->next = pool->next;
-    free(pool);
+    if (pool->reserve.size == before)
+        pool->freeing = most(pool->freeing - request->size, 0);
+    linear_track_pooled(*address, request->size, pool);
+    return CUDA_SUCCESS;
 }
 
 void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
     int card = card_of_stream(stream);
-    HOLD(&reserves_lock[pool->card]);
+    HOLD(&books_lock);
     pool->freers = pool->freers > 1 || (pool->freers && pool->freeing_in != stream) ? 2 : 1;
-    pool->freeing = least(pool->freeing + size, pool->charged);
+    pool->freeing = least(pool->freeing + size, pool->reserve.size);
     pool->freeing_in = stream;
-    /* Another card's stream is not followed, since its end would have to wait for our lock. */
+    pool->frees++;
+    /* Another card's stream is not followed, since its end looks only at its own card's pools. */
     pool->unobserved = card == pool->card;
 }
 
 void pools_freed(struct pool *pool) {
-    HOLD(&reserves_lock[pool->card]);
+    HOLD(&books_lock);
     pool->allocations--;
     drop_if_gone(pool);
 }
@@ -313,24 +353,22 @@ CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep) {
 }
 
 /* The entry goes first: once the driver has freed the handle, another thread may get it. */
-static CUresult destroy(CUmemoryPool handle) {
-    pthread_mutex_lock(&books_lock);
+CUresult cuMemPoolDestroy(CUmemoryPool handle) {
+    HOLD(&books_lock);
     struct entry known = table_take(&by_handle, (uintptr_t)handle);
+    struct pool *pool = known.owner;
+    if (pool) {
+        pool->closed = true;
+        wait_until_none(&pool->visitors);
+    }
     pthread_mutex_unlock(&books_lock);
     CUresult result = DRIVER(cuMemPoolDestroy, handle);
-    HOLD(&books_lock);
+    pthread_mutex_lock(&books_lock);
     if (result)
         table_put(&by_handle, known);
+    if (pool) {
+        pool->closed = pool->destroyed = !result;
+        drop_if_gone(pool);
+    }
     return result;
-}
-
-CUresult cuMemPoolDestroy(CUmemoryPool handle) {
-    struct pool *pool = find(handle);
-    if (!pool)
-        return destroy(handle);
-    HOLD(&reserves_lock[pool->card]);
-    TRY(destroy(handle));
-    pool->destroyed = true;
-    drop_if_gone(pool);
-    return CUDA_SUCCESS;
 }

@@ -1,41 +1,39 @@
 /* Virtual memory management. Memory is charged to its creator, on the card that it names, until its
  * references, its mappings and its exported descriptors are all gone. */
+#include "exports.h"
 #include "memory.h"
 #include "monitor.h"
 #include <stdlib.h>
-#include <sys/stat.h>
 
 /* No valid unmap is longer, and we walk the range before the driver has judged it. */
 #define LONGEST_RANGE (MIB * MIB * 16)
+#define SWEEP_PERIOD (250 * MILLISECOND)
 
 struct memory {
     int card;
     int64_t bytes;
-    unsigned holds; /* references, mappings and exports */
+    unsigned holds; /* references and mappings */
     bool lent;
+    struct export *exports;
+    struct memory *next; /* among the orphans */
 };
 
-/* The program closes an exported descriptor without telling the driver's API, so we look. */
-struct export {
-    int descriptor;
-    dev_t device;
-    ino_t inode;
-    struct memory *memory;
-    struct export *next;
-};
-
-/* Held across the driver's brief calls, so that a reused handle is not confused. */
+/* Never held across a driver call. So a record goes before the driver frees what it describes, and
+ * comes after the driver has made it: another thread may get a freed handle's value at once. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* Only handles that the program still has references to, with their count: a released one's value
  * may come back as a handle that we never see made, such as an import's. */
 static struct table handles;
 static struct table mappings; /* by address */
-static struct export *exports;
+/* Memory that only exported descriptors keep. The program closes those without telling the driver's
+ * API, so we look. */
+static struct memory *orphans;
+static int64_t sweep_at; /* the monitor thread's */
 
 void vmm_after_fork(void) {
     pthread_mutex_init(&lock, NULL);
     handles = mappings = (struct table){0};
-    exports = NULL;
+    orphans = NULL;
 }
 
 static struct memory *find(CUmemGenericAllocationHandle handle) {
@@ -53,16 +51,21 @@ static struct memory *mapped_at(CUdeviceptr address) {
     return mapping ? mapping->owner : NULL;
 }
 
-static bool add_reference(CUmemGenericAllocationHandle handle, struct memory *memory) {
+static bool count_reference(CUmemGenericAllocationHandle handle, struct memory *memory) {
     const struct entry *known = table_find(&handles, handle + 1);
     uint32_t count = known ? known->count + 1 : 1;
-    if (!table_put(&handles, (struct entry){.key = handle + 1, .owner = memory, .count = count}))
-        return false;
-    memory->holds++;
-    return true;
+    return table_put(&handles, (struct entry){.key = handle + 1, .owner = memory, .count = count});
 }
 
-static struct memory *drop_reference(CUmemGenericAllocationHandle handle) {
+static bool add_reference(CUmemGenericAllocationHandle handle, struct memory *memory) {
+    bool counted = count_reference(handle, memory);
+    memory->holds += counted;
+    return counted;
+}
+
+/* The reference's hold on the memory passes to the caller. */
+static struct memory *take_reference(CUmemGenericAllocationHandle handle) {
+    HOLD(&lock);
     struct entry *known = table_find(&handles, handle + 1);
     struct memory *memory = known ? known->owner : NULL;
     if (known && !--known->count)
@@ -70,22 +73,35 @@ static struct memory *drop_reference(CUmemGenericAllocationHandle handle) {
     return memory;
 }
 
-/* Returns the memory if that was the last hold on it, for the caller to refund. */
-static struct memory *let_go(struct memory *memory) {
-    return memory && !--memory->holds ? memory : NULL;
+static void refund(struct memory *memory) {
+    if (memory->lent)
+        hidden_release_lent(memory->card, memory->bytes);
+    else
+        cap_settle(memory->card, 0, -memory->bytes);
+    free(memory);
 }
 
-/* `measure` is monitor_measure, unless the lock is held or an allocation is waiting. */
-static void refund(struct memory *memory, bool (*measure)(int card)) {
-    /* An importer or a sparse array may still hold it, so NVML has the last word if it has one. */
-    if (memory && memory->lent) {
-        books_hide(memory->card, memory->bytes);
-        if (!measure(memory->card))
-            books_unhide(memory->card, memory->bytes);
-    } else if (memory) {
-        cap_settle(memory->card, 0, -memory->bytes);
+/* The kernel driver files an exported object under a client of its own, so NVML's figure for the
+ * process may leave an orphan out. That must not pass for a refund. */
+static void count_orphan(const struct memory *memory, int change) {
+    HOLD(&books_lock);
+    books_count_managed(memory->card, change * memory->bytes);
+    books_settle(memory->card, 0, 0);
+}
+
+/* Ends a hold. The caller holds the lock. */
+static void let_go(struct memory *memory) {
+    if (!memory || --memory->holds)
+        return;
+    exports_forget_closed(&memory->exports);
+    if (!memory->exports) {
+        refund(memory);
+        return;
     }
-    free(memory);
+    memory->next = orphans;
+    orphans = memory;
+    count_orphan(memory, 1);
+    monitor_wake();
 }
 
 void vmm_lend(CUmemGenericAllocationHandle handle) {
@@ -97,17 +113,25 @@ void vmm_lend(CUmemGenericAllocationHandle handle) {
 
 void vmm_sweep_exports(void) {
     HOLD(&lock);
-    for (struct export **link = &exports, *export; (export = *link);) {
-        struct stat file;
-        if (!fstat(export->descriptor, &file) && file.st_dev == export->device &&
-            file.st_ino == export->inode) {
-            link = &export->next;
+    for (struct memory **link = &orphans, *memory; (memory = *link);) {
+        exports_forget_closed(&memory->exports);
+        if (memory->exports) {
+            link = &memory->next;
             continue;
         }
-        *link = export->next;
-        refund(let_go(export->memory), monitor_measure_here);
-        free(export);
+        *link = memory->next;
+        count_orphan(memory, -1);
+        refund(memory);
     }
+}
+
+int64_t vmm_watch_exports(int64_t now) {
+    if (now >= sweep_at) {
+        vmm_sweep_exports();
+        sweep_at = now + SWEEP_PERIOD;
+    }
+    HOLD(&lock);
+    return orphans ? sweep_at : NEVER;
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
@@ -133,17 +157,19 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-    pthread_mutex_lock(&lock);
+    struct memory *memory = take_reference(handle);
     CUresult result = DRIVER(cuMemRelease, handle);
-    struct memory *gone = result ? NULL : let_go(drop_reference(handle));
-    pthread_mutex_unlock(&lock);
-    refund(gone, monitor_measure);
+    HOLD(&lock);
+    if (!result)
+        let_go(memory);
+    else if (memory)
+        count_reference(handle, memory);
     return result;
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void *address) {
-    HOLD(&lock);
     TRY(DRIVER(cuMemRetainAllocationHandle, handle, address));
+    HOLD(&lock);
     struct memory *memory = find(*handle) ?: mapped_at((uintptr_t)address);
     if (memory)
         add_reference(*handle, memory);
@@ -153,8 +179,8 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *handle, void 
 /* Imported memory is recorded too, with no owner, so that an unmap can step over it. */
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
-    HOLD(&lock);
     TRY(DRIVER(cuMemMap, address, size, offset, handle, flags));
+    HOLD(&lock);
     struct memory *memory = find(handle);
     table_put(&mappings, (struct entry){.key = address, .bytes = as_bytes(size), .owner = memory});
     if (memory)
@@ -173,8 +199,6 @@ static struct table take_mappings(CUdeviceptr address, size_t size) {
     return taken;
 }
 
-/* It may wait for the card, so the lock is not held. Its records go first, since the addresses are
- * another thread's to map as soon as the driver is done. */
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
     struct table taken = take_mappings(address, size);
     CUresult result = DRIVER(cuMemUnmap, address, size);
@@ -182,12 +206,11 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
         struct entry mapping = taken.entries[index];
         if (!mapping.key)
             continue;
-        pthread_mutex_lock(&lock);
-        struct memory *gone = result ? NULL : let_go(mapping.owner);
+        HOLD(&lock);
         if (result)
             table_put(&mappings, mapping);
-        pthread_mutex_unlock(&lock);
-        refund(gone, monitor_measure);
+        else
+            let_go(mapping.owner);
     }
     free(taken.entries);
     return result;
@@ -195,21 +218,13 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
 
 CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
-    vmm_sweep_exports(); /* the new descriptor may get a closed one's number */
-    HOLD(&lock);
     TRY(DRIVER(cuMemExportToShareableHandle, shareable, handle, type, flags));
+    HOLD(&lock);
     struct memory *memory = find(handle);
-    struct stat file;
-    if (memory)
-        memory->lent = true;
-    if (!memory || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
-        fstat(*(int *)shareable, &file))
+    if (!memory)
         return CUDA_SUCCESS;
-    memory->holds++;
-    struct export *export = malloc(sizeof *export);
-    if (export) {
-        *export = (struct export){*(int *)shareable, file.st_dev, file.st_ino, memory, exports};
-        exports = export;
-    }
+    memory->lent = true;
+    if (type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+        exports_add(&memory->exports, *(int *)shareable);
     return CUDA_SUCCESS;
 }
