@@ -27,15 +27,16 @@ PACKETS_PER_SECOND = 2000  # of one container; beyond it, the rest wait in its o
 PACKETS_PER_ROUND = 256
 CONNECTION_COST = 8  # in packets
 RECHECK_SECONDS = 0.45
-# NVML's list of processes takes milliseconds, so reports gather for 100 times the CPU time of the
-# last reading, and share the next. A quiet node answers soon, and a busy one by the next recheck.
-# A report that a program waits for is answered at once, and so are all others on its card.
-GATHERING_PER_WORK = 100
-# Waking for each packet is dear too. This is the longest that an awaited one then lies unheard.
-LONGEST_NAP_SECONDS = 0.05
-# However many programs wait, they get a tenth of a core, and 0.1 s of CPU time at once.
+# Reports gather for 100 times the CPU time that we have spent, and share one NVML reading. So a
+# quiet node answers soon, and a busy one by the next recheck. A report that a program waits for is
+# answered once it is heard, with all others on its card.
+REST_PER_WORK = 100
+# To hear such a report soon, we sleep only when we owe more than the allowance. A round costs
+# HASTE_PRICE times its CPU time if a program waited, so such programs get a tenth of a core.
+# Otherwise only its packets are paid for, and dearly, so that a crowd's are heard in batches.
 HASTE_PRICE = 10
-HASTE_ALLOWANCE_SECONDS = 1
+HEARING_PRICE = 400
+ALLOWANCE_SECONDS = 1
 
 _CREDENTIALS = struct.Struct("iII")
 
@@ -102,7 +103,7 @@ class Reports:
         self._unanswered: set[_Mailbox] = set()
         self._awaited: set[str] = set()  # the cards on which a program waits, by UUID
         self._refilled_at = self._rechecked_at = self._gather_until = time.monotonic()
-        self._haste_paid_at = self._rest_until = 0.0
+        self._paid_at = 0.0
         self._own_origin = origin_of(os.getpid())  # the demo's tenants run beside us
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._descriptor_limit = int(limit * (1 - SPARE_DESCRIPTORS))
@@ -141,7 +142,7 @@ class Reports:
         try:
             self.step()
         finally:
-            time.sleep(min(max(self._rest_until - time.monotonic(), 0), self._until_recheck()))
+            time.sleep(min(max(self._paid_at - time.monotonic(), 0), self._until_recheck()))
 
     def _until_recheck(self) -> float:
         return max(self._rechecked_at + RECHECK_SECONDS - time.monotonic(), 0.001)
@@ -153,7 +154,7 @@ class Reports:
             patience = min(patience, max(self._gather_until - time.monotonic(), 0))
         ready = self._poller.poll(patience)
         now, began = time.monotonic(), time.thread_time()
-        self._rest_until = now + LONGEST_NAP_SECONDS  # should this round fail
+        paid_at, self._paid_at = self._paid_at, now + RECHECK_SECONDS  # should this round fail
         with self._lock:
             if now - self._refilled_at >= 1:
                 self._refill(now)
@@ -169,14 +170,10 @@ class Reports:
             for uuid, position, connection, figure in due:
                 _tell(connection, position, figure, readings[uuid])
         work = time.thread_time() - began
-        if due:
-            self._gather_until = now + work * GATHERING_PER_WORK
-        if is_awaited:
-            earliest = now - HASTE_ALLOWANCE_SECONDS
-            paid_at = max(self._haste_paid_at, earliest) + work * HASTE_PRICE
-            self._rest_until = self._haste_paid_at = min(paid_at, now + RECHECK_SECONDS)
-        else:
-            self._rest_until = now + min(hearing * GATHERING_PER_WORK, LONGEST_NAP_SECONDS)
+        gather_until = max(self._gather_until, now) + work * REST_PER_WORK
+        self._gather_until = min(gather_until, now + RECHECK_SECONDS)
+        price = work * HASTE_PRICE if is_awaited else hearing * HEARING_PRICE
+        self._paid_at = min(max(paid_at, now - ALLOWANCE_SECONDS) + price, now + RECHECK_SECONDS)
 
     def _take_due(self, now: float) -> list[tuple[str, int, _Connection, _Figure]]:
         """The figures to read now, each with its card's UUID and position."""
