@@ -66,11 +66,8 @@ class WithoutManager(contextlib.nullcontext):
         folder, rest = node.directory / "slow-nvml", node.variables["LD_LIBRARY_PATH"]
         folder.mkdir()
         compile_c(folder / NVML, Path(__file__).with_name("slow_nvml.c"), "-shared", "-fPIC")
-        self.variables = {
-            "NVML_SPIN_NS": str(spin_ns),
-            "LD_LIBRARY_PATH": f"{folder}:{rest}",
-            "REAL_NVML": f"{rest.partition(':')[0]}/{NVML}",
-        }
+        (folder / "real-nvml.so").symlink_to(f"{rest.partition(':')[0]}/{NVML}")
+        self.variables = {"NVML_SPIN_NS": str(spin_ns), "LD_LIBRARY_PATH": f"{folder}:{rest}"}
 
     def open(self, guest):
         return guest.start(**self.variables).open()

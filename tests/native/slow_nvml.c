@@ -1,5 +1,5 @@
-/* As much of an NVML as the library needs to measure itself. It passes calls on to the NVML at
- * $REAL_NVML, but spins before it lists processes, for $NVML_SPIN_NS at first. */
+/* As much of an NVML as the library needs to measure itself. It passes calls on to
+ * real-nvml.so, but spins before it lists processes, for $NVML_SPIN_NS at first. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <dlfcn.h>
 #include <nvml.h>
@@ -14,7 +14,7 @@ __attribute__((constructor)) static void read_spin(void) {
     spin_ns = strtoll(getenv("NVML_SPIN_NS") ?: "0", NULL, 10);
 }
 
-#define REAL(name) ((__typeof__(name) *)dlsym(dlopen(getenv("REAL_NVML"), RTLD_NOW), #name))
+#define REAL(name) ((__typeof__(name) *)dlsym(dlopen("real-nvml.so", RTLD_NOW), #name))
 
 static int64_t now(void) {
     struct timespec time;
