@@ -74,7 +74,7 @@ def main() -> None:
             environments = (
                 node.unlimited().environment(),
                 pod.tenant(memory=2 * GIB).environment(**limited),
-                alone.tenant(memory=2 * GIB).environment(**limited, **alone.variables),
+                alone.tenant(memory=2 * GIB).environment(**limited),
             )
             free, in_pod, run = (summary(milliseconds(program, case, e)) for e in environments)
             print(f"{title:<46}{free:>24}{in_pod:>30}{run:>30}", flush=True)

@@ -12,13 +12,13 @@ from typing import Any
 
 from vcuda.errors import FormatError, UserError, check_version
 from vcuda.simulator import Model
-from vcuda.sizes import GIB, KIB
+from vcuda.sizes import GIB, KIB, MIB
 
 PROFILE_VERSION = 1
 LARGEST_FILE = 64 * KIB
 _MULTIPROCESSORS = range(1, 1025)
 _LONGEST_NS = 60 * 10**9
-_FIX = "give the profile.json that the kit for real cards wrote"
+_FIX = "give plain, h100, or the profile.json that the kit for real cards wrote"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,31 @@ class Profile:
     name: str
     model: Model
     multiprocessors: int
+
+
+# The middle of each published range. No source gives the cost of a switch or of a query.
+H100 = Profile(
+    "H100",
+    Model(
+        slice_ns=1_024_000,
+        switch_ns=50_000,
+        launch_ns=4_100,
+        launch_ex_ns=6_700,
+        start_ns=6_400,
+        gap_ns=1_400,
+        event_ns=4_250,
+        query_ns=1_000,
+        nvml_ns=4_500_000,
+        context_bytes=560 * MIB,
+    ),
+    multiprocessors=132,
+)
+BUILT_IN = {"plain": Profile("plain card", Model(), multiprocessors=80), "h100": H100}
+
+
+def find_profile(name: str) -> Profile:
+    """A built-in profile, or the one in that file."""
+    return BUILT_IN.get(name) or load_profile(name)
 
 
 def load_profile(path: Path | str) -> Profile:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import dataclasses
 import fcntl
+import filecmp
 import mmap
 import os
 import re
@@ -33,6 +34,7 @@ _NODE_SIZE: int = ffi.sizeof("struct sim_node")
 _QUEUES_SIZE: int = (
     lib.SIM_MAX_CLIENTS * lib.SIM_MAX_STREAMS * lib.SIM_QUEUE_DEPTH * ffi.sizeof("struct sim_op")
 )
+_EXTENSION_SIZE: int = ffi.sizeof("struct sim_extension")
 # nvmlGpuTopologyLevel_t
 _SAME_SWITCH, _SAME_NUMA_NODE, _SAME_SYSTEM = 10, 40, 50
 
@@ -59,6 +61,11 @@ class Model:
     nvml_error: int = 0
     driver_major: int = 595
     exact_bytes: bool = False
+    start_ns: int = 0
+    gap_ns: int = 0
+    launch_ex_ns: int = 0
+    query_ns: int = 0
+    nvml_ns: int = 0
 
 
 @dataclass(frozen=True)
@@ -111,12 +118,16 @@ class Simulator:
         self.cuda_library = self.libraries / native.SIMULATED_CUDA.name
         self.nvml_library = self.libraries / native.SIMULATED_NVML.name
         self.node_directory = directory / "node"
+        _grow(self.node_directory / "cards")
         self._library = ctypes.CDLL(str(self.nvml_library))
         self._library.vcudaSimNode.restype = ctypes.c_void_p
         address = self._library.vcudaSimNode()
         if not address:
             raise UserError(f"{directory} is not a simulated node of this build: remove it")
         self._node = ffi.cast("struct sim_node *", address)
+        self._extension = ffi.cast(
+            "struct sim_extension *", address + _extension_at(self._node.card_count)
+        )
 
     @classmethod
     def create(
@@ -137,9 +148,11 @@ class Simulator:
         with (directory / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (directory / "node" / "cards").exists():
-                for library in (native.SIMULATED_CUDA, native.SIMULATED_NVML):
-                    shutil.copy(library, directory / "lib64")
+                _install_libraries(directory)
                 _write_node(directory, sizes, model or Model(), multiprocessors, reserved, minors)
+            else:  # an earlier release may have made it
+                _grow(directory / "node" / "cards")
+                _install_libraries(directory)
         simulator = cls(directory)
         if [card.total for card in simulator._cards()] != sizes:
             raise UserError(f"{directory} holds other simulated cards than {cards}: remove it")
@@ -152,7 +165,31 @@ class Simulator:
 
     def counts(self) -> list[CardCount]:
         with self.held():
-            return [_count(card) for card in self._cards()]
+            return self.last_counts()
+
+    def last_counts(self) -> list[CardCount]:
+        """The counts as whoever last ran the cards left them: all that virtual time allows."""
+        return [_count(card) for card in self._cards()]
+
+    def watch(self, card: int, slot: int) -> None:
+        self._extension.watched[card][slot] = True
+
+    def switches(self, card: int) -> dict[tuple[int, int, bool], int]:
+        """Nanoseconds lost to switches so far, by the slots of the processes that the card left and
+        went to, and by whether a watched process had work to run."""
+        slots = self._cards()[card].clients_used
+        tables = {True: self._extension.contended_ns, False: self._extension.uncontended_ns}
+        return {
+            (left, entered, contended): time
+            for contended, table in tables.items()
+            for left in range(slots)
+            for entered, time in enumerate(table[card][left][0:slots])
+            if time
+        }
+
+    def last_pause(self, card: int) -> tuple[int, int]:
+        """When the card was last busy, and the time up to which it has been run."""
+        return self._extension.busy_until[card], self._cards()[card].time
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -166,8 +203,7 @@ class Simulator:
 
     def configure(self, **changes: int) -> None:
         """Change fields of the Model on the running node, such as `nvml_error=999`."""
-        for field, value in changes.items():
-            setattr(self._node.model, field, value)
+        _configure(self._node, self._extension, changes)
 
     def raise_xid(self, card: int, code: int) -> None:
         with self.held():
@@ -187,6 +223,32 @@ class Simulator:
         return list(self._node.cards[0 : self._node.card_count])
 
 
+def _configure(node: Any, extension: Any, changes: dict[str, int]) -> None:
+    for field, value in changes.items():
+        setattr(node.model if hasattr(node.model, field) else extension, field, value)
+
+
+def _extension_at(card_count: int) -> int:
+    return _NODE_SIZE + card_count * _QUEUES_SIZE
+
+
+def _grow(path: Path) -> None:
+    """Make room for the fields that this release has added to the file."""
+    with path.open("r+b") as file:
+        magic, card_count = (int.from_bytes(file.read(4), "little") for _ in range(2))
+        size = _extension_at(card_count) + _EXTENSION_SIZE
+        if magic == lib.SIM_MAGIC and file.seek(0, os.SEEK_END) < size:
+            file.truncate(size)
+
+
+def _install_libraries(directory: Path) -> None:
+    """By rename, since running programs have the old ones mapped."""
+    for library in (native.SIMULATED_CUDA, native.SIMULATED_NVML):
+        installed = directory / "lib64" / library.name
+        if not (installed.exists() and filecmp.cmp(library, installed)):
+            Path(shutil.copy(library, directory / "draft")).replace(installed)
+
+
 def _write_node(
     directory: Path,
     sizes: list[int],
@@ -198,12 +260,15 @@ def _write_node(
     power_on = ctypes.CDLL(str(directory / "lib64" / native.SIMULATED_NVML.name)).vcudaSimPowerOn
     draft = directory / "node" / "draft"
     with draft.open("w+b") as file:
-        file.truncate(_NODE_SIZE + len(sizes) * _QUEUES_SIZE)  # sparse
-        with mmap.mmap(file.fileno(), _NODE_SIZE) as page:
+        file.truncate(_extension_at(len(sizes)) + _EXTENSION_SIZE)  # sparse
+        with mmap.mmap(file.fileno(), 0) as page:
             node = ffi.from_buffer("struct sim_node *", page)
+            extension = ffi.cast(
+                "struct sim_extension *", ffi.cast("char *", node) + _extension_at(len(sizes))
+            )
             node.magic, node.size, node.card_count = lib.SIM_MAGIC, _NODE_SIZE, len(sizes)
             node.pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
-            node.model = dataclasses.asdict(model)
+            _configure(node, extension, dataclasses.asdict(model))
             for index, size in enumerate(sizes):
                 card = node.cards[index]
                 card.uuid, card.name = list(uuid.uuid4().bytes), b"Simulated GPU"

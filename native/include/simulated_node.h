@@ -1,6 +1,9 @@
 /* The file that all users of a simulated node share: its cards, and what runs on them. Python
- * creates and reads it through cffi. It is a model of hardware, not a stored format: a build reads
- * only the files that it made. */
+ * creates and reads it through cffi.
+ *
+ * The file holds a sim_node, the queues, and a sim_extension. Pods keep running on it through an
+ * upgrade, each with the libraries that it started with. So the first two never change, and a new
+ * field goes at the end of the extension, where zero must mean the behaviour before it. */
 #pragma once
 #include <stdint.h>
 
@@ -12,7 +15,8 @@ enum {
     SIM_QUEUE_DEPTH = 1024,
     SIM_MAX_XIDS = 64,
     SIM_MAX_LIMITS = 128,
-    SIM_MAX_MEETINGS = 16
+    SIM_MAX_MEETINGS = 16,
+    SIM_PINNED_WORDS = 64 /* of one client */
 };
 
 enum {
@@ -21,14 +25,16 @@ enum {
     SIM_OP_WAIT = 3,   /* until stream `other` has finished `value` operations */
     SIM_OP_HOST = 4,   /* until the host sets `value` */
     SIM_OP_ARRIVE = 5, /* counts itself in at meeting `other`, then becomes SIM_OP_MEET */
-    SIM_OP_MEET = 6    /* keeps the card busy until `value` have arrived, as NCCL's kernels do */
+    SIM_OP_MEET = 6,   /* keeps the card busy until `value` have arrived, as NCCL's kernels do */
+    SIM_OP_WORD = 7,   /* until pinned word `other` reaches `value` */
+    SIM_OP_DELAY = 8   /* as SIM_OP_WORK, but it ends once pinned word `other` is not 0 */
 };
 
 struct sim_op {
     uint32_t kind;
     uint32_t other;
     int64_t value;
-    int64_t finished_at;
+    int64_t finished_at; /* until then, when it reaches the card */
 };
 
 enum { SIM_CLIENT_UNUSED = 0, SIM_CLIENT_RUNNING = 1, SIM_CLIENT_ENDED = 2 };
@@ -128,4 +134,21 @@ struct sim_node {
     uint64_t xid_count;
     struct sim_xid xids[SIM_MAX_XIDS];
     struct sim_card cards[SIM_MAX_CARDS];
+};
+
+struct sim_extension {
+    /* More of the model. */
+    int64_t start_ns;     /* from the host's call until an idle card could begin */
+    int64_t gap_ns;       /* between queued kernels; it counts as the kernel's time */
+    int64_t launch_ex_ns; /* host time that cuLaunchKernelEx takes; 0 is as launch_ns */
+    int64_t query_ns;     /* host time that asking about an event takes */
+    int64_t nvml_ns;      /* host time that NVML's list of processes takes */
+    int64_t busy_until[SIM_MAX_CARDS];
+    /* Card time lost to switches from one client to another: while a watched client had work that
+     * could run, and otherwise. */
+    uint64_t contended_ns[SIM_MAX_CARDS][SIM_MAX_CLIENTS][SIM_MAX_CLIENTS];
+    uint64_t uncontended_ns[SIM_MAX_CARDS][SIM_MAX_CLIENTS][SIM_MAX_CLIENTS];
+    uint8_t watched[SIM_MAX_CARDS][SIM_MAX_CLIENTS];
+    /* Host memory that the card can read. It is here because any process may run the card. */
+    uint64_t pinned[SIM_MAX_CARDS][SIM_MAX_CLIENTS][SIM_PINNED_WORDS];
 };

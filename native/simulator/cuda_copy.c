@@ -3,6 +3,8 @@
 
 #define BYTES_PER_NANOSECOND 500
 #define HOST_BYTES_PER_NANOSECOND 20
+/* The driver stages an upload of this size, and returns without waiting for the stream. */
+#define LARGEST_STAGED (64 << 10)
 
 static CUresult on_card(uint64_t bytes, CUstream stream) {
     ENTER_STREAM(stream);
@@ -16,8 +18,18 @@ static CUresult with_host(uint64_t bytes, CUstream stream) {
         return submit_work(stream, 0);
     TRY(check_legacy_use(stream));
     await(stream->last);
-    driver_pause((int64_t)(bytes / HOST_BYTES_PER_NANOSECOND));
+    driver_spin((int64_t)(bytes / HOST_BYTES_PER_NANOSECOND));
     return CUDA_SUCCESS;
+}
+
+static CUresult upload(uint64_t bytes, CUstream stream) {
+    if (bytes > LARGEST_STAGED)
+        return with_host(bytes, stream);
+    ENTER_STREAM(stream);
+    if (stream->capture)
+        return submit_work(stream, 0);
+    host_work(node->model.launch_ns);
+    return check_legacy_use(stream);
 }
 
 static CUresult unified(CUdeviceptr to, CUdeviceptr from, uint64_t bytes, CUstream stream) {
@@ -58,7 +70,7 @@ COPY(cuMemcpy, , (CUdeviceptr to, CUdeviceptr from, size_t bytes), (to, from, by
 COPY(cuMemcpyDtoD, _v2, (CUdeviceptr to, CUdeviceptr from, size_t bytes), (to, from, bytes),
      to &&from ? on_card(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
 COPY(cuMemcpyHtoD, _v2, (CUdeviceptr to, const void *from, size_t bytes), (to, from, bytes),
-     to &&from ? with_host(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
+     to &&from ? upload(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
 COPY(cuMemcpyDtoH, _v2, (void *to, CUdeviceptr from, size_t bytes), (to, from, bytes),
      to &&from ? with_host(bytes, stream) : CUDA_ERROR_INVALID_VALUE)
 COPY(cuMemcpy2D, _v2, (const CUDA_MEMCPY2D *copy), (copy), planar(copy, stream))

@@ -2,6 +2,7 @@
  * kernel and moves no data. */
 #pragma once
 #include "node.h"
+#include "virtual_time.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,6 +86,7 @@ struct device {
     CUmemoryPool default_pool, current_pool;
     uint64_t graph_reserved, graph_outstanding;
     struct position *graph_in_use;
+    uint64_t pinned_in_use; /* a bit for each word */
     unsigned streams_on[SIM_MAX_STREAMS];
     CUevent (*marks)[SIM_QUEUE_DEPTH]; /* the event that each queued mark belongs to */
 };
@@ -131,7 +133,8 @@ extern bool launches_block; /* by CUDA_LAUNCH_BLOCKING */
 /* cuda_init.c */
 CUresult driver_enter(void);
 void driver_leave(const CUresult *unused);
-void driver_pause(int64_t duration); /* without the lock; 0 only lets others in */
+void driver_pause(int64_t duration); /* asleep, without the lock */
+void driver_spin(int64_t duration);  /* awake, without the lock */
 void host_work(int64_t duration);
 CUresult find_device(CUdevice ordinal, struct device **device);
 CUresult device_at(const CUmemLocation *location, struct device **device); /* NULL for the host */
@@ -188,6 +191,10 @@ CUdeviceptr new_addresses(uint64_t size);
 struct allocation *track(struct allocation allocation, CUcontext owner);
 struct allocation *find_allocation(CUdeviceptr address);
 CUresult free_allocation(CUdeviceptr address, CUstream stream);
+
+/* cuda_pinned.c */
+bool is_pinned(CUdeviceptr address);
+CUresult find_pinned(const struct device *device, CUdeviceptr address, uint32_t *word);
 
 /* cuda_pool.c */
 void pool_free(CUmemoryPool pool, uint64_t size, CUstream stream);

@@ -80,7 +80,7 @@ STREAM_API(cuEventRecord, (CUevent event, CUstream stream), (event, stream)) {
     event->time = 0;
     if (!node->model.zero_cost) {
         *mark_of(stream->last.device, stream->last.queue, stream->last.count - 1) = event;
-        host_work(node->model.event_ns);
+        host_work(event->timing ? node->model.event_ns : node->model.event_ns / 2);
     }
     return CUDA_SUCCESS;
 }
@@ -88,6 +88,7 @@ STREAM_API(cuEventRecord, (CUevent event, CUstream stream), (event, stream)) {
 API(cuEventQuery, CUevent event) {
     ENTER();
     TRY(check_may_query(event));
+    host_work(extension->query_ns);
     return reached(event->position) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -107,6 +108,7 @@ API(cuEventElapsedTime_v2, float *milliseconds, CUevent start, CUevent end) {
     if (!start->timing || !end->timing || !start->position.device || !end->position.device ||
         start->context != end->context)
         return CUDA_ERROR_INVALID_HANDLE;
+    host_work(extension->query_ns);
     if (!reached(start->position) || !reached(end->position))
         return CUDA_ERROR_NOT_READY;
     const int64_t resolution = 500;
@@ -128,5 +130,6 @@ STREAM_API(cuStreamWaitEvent, (CUstream stream, CUevent event, unsigned flags),
         return capture_join(stream, event->capture);
     if (stream->capture)
         return capture_spoil(stream->capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION);
+    host_work(node->model.zero_cost ? 0 : node->model.event_ns / 2);
     return event->position.count ? wait_in_stream(stream, event->position) : CUDA_SUCCESS;
 }

@@ -27,17 +27,22 @@ void driver_leave(const CUresult *unused) {
 }
 
 void host_work(int64_t duration) {
-    if (duration > 0)
+    if (duration > 0 && vcudaVirtualWork)
+        vcudaVirtualWork(duration);
+    else if (duration > 0)
         for (int64_t end = node_now() + duration; node_now() < end;)
             ;
 }
 
 void driver_pause(int64_t duration) {
     pthread_mutex_unlock(&driver_lock);
-    if (duration)
-        node_sleep(duration);
-    else
-        host_work(2 * MICROSECOND);
+    node_sleep(duration);
+    pthread_mutex_lock(&driver_lock);
+}
+
+void driver_spin(int64_t duration) {
+    pthread_mutex_unlock(&driver_lock);
+    host_work(duration);
     pthread_mutex_lock(&driver_lock);
 }
 

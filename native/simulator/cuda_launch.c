@@ -1,6 +1,7 @@
 /* Modules and launches. A kernel's name says what it does:
  *   spin...(u64 nanoseconds)      keeps the card busy for that long
  *   meet...(u64 place, u64 count) keeps it busy until `count` kernels have arrived at `place`
+ *   delay...(u32 *word, u64 most) keeps it busy until a pinned word is set, as XLA's timer does
  * Any other runs for 10 microseconds. Of a PTX module, the sizes of `.global` arrays and of the
  * largest `.local` one are honoured; the latter grows the stacks at the first launch. */
 #include "cuda_driver.h"
@@ -19,7 +20,7 @@ struct CUmod_st {
 
 struct CUfunc_st {
     CUmodule module;
-    bool spins, meets, loaded;
+    bool spins, meets, delays, loaded;
     uint64_t legacy_parameters[2];
 };
 
@@ -81,15 +82,17 @@ API(cuModuleGetFunction, CUfunction *function, CUmodule module, const char *name
     if (strstr(module->text, ".entry") && !strstr(module->text, name))
         return CUDA_ERROR_NOT_FOUND;
     *function = zeroed(sizeof **function);
-    **function = (struct CUfunc_st){
-        .module = module, .spins = !strncmp(name, "spin", 4), .meets = !strncmp(name, "meet", 4)};
+    **function = (struct CUfunc_st){.module = module,
+                                    .spins = !strncmp(name, "spin", 4),
+                                    .meets = !strncmp(name, "meet", 4),
+                                    .delays = !strncmp(name, "delay", 5)};
     return CUDA_SUCCESS;
 }
 
 CUresult kernel_work(CUfunction function, void **parameters, struct sim_op *op) {
     if (!function)
         return CUDA_ERROR_INVALID_HANDLE;
-    REQUIRE(parameters || !(function->spins || function->meets));
+    REQUIRE(parameters || !(function->spins || function->meets || function->delays));
     TRY(grow_stacks(function->module->context, function->module->stack_bytes));
     *op = (struct sim_op){.kind = SIM_OP_WORK, .value = OTHER_KERNEL};
     if (function->spins)
@@ -97,10 +100,15 @@ CUresult kernel_work(CUfunction function, void **parameters, struct sim_op *op) 
     if (function->meets)
         *op = (struct sim_op){SIM_OP_ARRIVE, *(uint64_t *)parameters[0] % SIM_MAX_MEETINGS,
                               *(int64_t *)parameters[1], 0};
+    if (function->delays) {
+        *op = (struct sim_op){.kind = SIM_OP_DELAY, .value = *(int64_t *)parameters[1]};
+        return find_pinned(function->module->context->device, *(CUdeviceptr *)parameters[0],
+                           &op->other);
+    }
     return CUDA_SUCCESS;
 }
 
-static CUresult submit(CUstream stream, struct sim_op op) {
+static CUresult submit(CUstream stream, struct sim_op op, int64_t host_time) {
     if (stream->capture) {
         CUgraph graph;
         TRY(capture_graph(stream, &graph));
@@ -108,15 +116,17 @@ static CUresult submit(CUstream stream, struct sim_op op) {
         graph_add_work(graph, op.value);
         return CUDA_SUCCESS;
     }
-    host_work(node->model.zero_cost ? 0 : node->model.launch_ns);
+    host_work(node->model.zero_cost ? 0 : host_time ?: node->model.launch_ns);
+    op.value += op.kind == SIM_OP_WORK ? extension->gap_ns : 0;
     return enqueue(stream, op);
 }
 
 CUresult submit_work(CUstream stream, int64_t duration) {
-    return submit(stream, (struct sim_op){.kind = SIM_OP_WORK, .value = duration});
+    return submit(stream, (struct sim_op){.kind = SIM_OP_WORK, .value = duration}, 0);
 }
 
-static CUresult launch(CUfunction function, bool has_threads, CUstream stream, void **parameters) {
+static CUresult launch(CUfunction function, bool has_threads, CUstream stream, void **parameters,
+                       bool extended) {
     if (node && node->model.zero_cost)
         return CUDA_SUCCESS;
     ENTER_STREAM(stream);
@@ -128,7 +138,7 @@ static CUresult launch(CUfunction function, bool has_threads, CUstream stream, v
     if (!function->loaded && node->model.load_ns)
         driver_pause(node->model.load_ns);
     function->loaded = true;
-    TRY(submit(stream, op));
+    TRY(submit(stream, op, extended ? extension->launch_ex_ns : 0));
     if (launches_block && !stream->capture)
         await_context(stream->context);
     return CUDA_SUCCESS;
@@ -141,7 +151,7 @@ STREAM_API(cuLaunchKernel,
             void **extra),
            (function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)) {
     (void)shared, (void)extra;
-    return launch(function, gx && gy && gz && bx && by && bz, stream, parameters);
+    return launch(function, gx && gy && gz && bx && by && bz, stream, parameters, false);
 }
 
 STREAM_API(cuLaunchCooperativeKernel,
@@ -155,7 +165,8 @@ STREAM_API(cuLaunchKernelEx,
            (config, function, parameters, extra)) {
     (void)extra;
     REQUIRE(config);
-    return launch(function, config->gridDimX && config->blockDimX, config->hStream, parameters);
+    return launch(function, config->gridDimX && config->blockDimX, config->hStream, parameters,
+                  true);
 }
 
 API(cuLaunchCooperativeKernelMultiDevice, CUDA_LAUNCH_PARAMS *list, unsigned count,
@@ -163,7 +174,7 @@ API(cuLaunchCooperativeKernelMultiDevice, CUDA_LAUNCH_PARAMS *list, unsigned cou
     (void)flags;
     REQUIRE(list && count);
     for (const CUDA_LAUNCH_PARAMS *item = list; item < list + count; item++)
-        TRY(launch(item->function, item->gridDimX, item->hStream, item->kernelParams));
+        TRY(launch(item->function, item->gridDimX, item->hStream, item->kernelParams, false));
     return CUDA_SUCCESS;
 }
 
@@ -176,7 +187,7 @@ API(cuParamSetv, CUfunction function, int offset, void *value, unsigned size) {
 API(cuLaunchGridAsync, CUfunction function, int width, int height, CUstream stream) {
     REQUIRE(function);
     void *parameters[] = {&function->legacy_parameters[0], &function->legacy_parameters[1]};
-    return launch(function, width > 0 && height > 0, stream, parameters);
+    return launch(function, width > 0 && height > 0, stream, parameters, false);
 }
 
 API(cuLaunchGrid, CUfunction function, int width, int height) {

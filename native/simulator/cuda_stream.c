@@ -52,44 +52,64 @@ static struct sim_stream *queue_of(struct position position) {
     return &position.device->client->streams[position.queue];
 }
 
-/* A lower bound on the time until `position` is reached; 0 once it is. */
-static int64_t time_until(struct position position, bool *running) {
-    struct sim_card *card = position.device->card;
-    struct sim_client *client = position.device->client;
-    if (!position.count || queue_of(position)->finished >= position.count)
-        return 0;
-    int64_t left = 0;
-    bool meets = false, blocked = false;
+static void advance(struct sim_card *card) {
     card_enter(card);
-    for (uint64_t index = queue_of(position)->finished; index < position.count; index++) {
-        const struct sim_op *op = client_op(card, client, position.queue, index);
-        left += op->kind == SIM_OP_WORK ? op->value + 1 : 1;
-        meets |= op->kind == SIM_OP_MEET;
-        blocked |= op->kind != SIM_OP_WORK && op->kind != SIM_OP_MARK;
-    }
-    *running = !blocked &&
-               (&card->clients[card->resident] == client || !card->clients[card->resident].active);
     card_leave(card);
-    /* The kernel that this one waits for may be on a card that nobody is looking at. */
-    for (uint32_t index = 0; meets && index < node->card_count; index++) {
-        card_enter(&node->cards[index]);
-        card_leave(&node->cards[index]);
-    }
-    return left && blocked ? left + BLOCKED_POLL : left;
 }
 
 bool reached(struct position position) {
-    bool running;
-    return !time_until(position, &running);
+    if (!position.count || queue_of(position)->finished >= position.count)
+        return true;
+    struct sim_card *card = position.device->card;
+    card_enter(card);
+    uint64_t finished = queue_of(position)->finished;
+    bool meets =
+        finished < position.count &&
+        client_op(card, position.device->client, position.queue, finished)->kind == SIM_OP_MEET;
+    card_leave(card);
+    /* The kernel that this one waits for may be on a card that nobody is looking at. */
+    for (uint32_t index = 0; meets && index < node->card_count; index++)
+        advance(&node->cards[index]);
+    return finished >= position.count;
+}
+
+/* A lower bound on the time until `position` is reached. `steady` says that only the client's own
+ * running work stands before it, so that it is worth spinning for. */
+static int64_t time_until(struct position position, bool *steady) {
+    struct sim_card *card = position.device->card;
+    struct sim_client *client = position.device->client;
+    card_enter(card);
+    int64_t left = card_wait_for(card, client);
+    *steady = &card->clients[card->resident] == client || !card->clients[card->resident].active;
+    for (uint64_t index = queue_of(position)->finished; index < position.count; index++) {
+        const struct sim_op *op = client_op(card, client, position.queue, index);
+        if (op->finished_at - card->time > left)
+            left = op->finished_at - card->time;
+        bool timed = op->kind == SIM_OP_WORK || op->kind == SIM_OP_MARK;
+        left += timed ? op->value : 0;
+        *steady &= timed || op->kind == SIM_OP_WORD;
+    }
+    left = queue_of(position)->finished < position.count ? left : 0;
+    card_leave(card);
+    return left;
 }
 
 void await(struct position position) {
-    bool running;
-    for (int64_t left; (left = time_until(position, &running));) {
-        if (left > SPIN + SHORTEST_SLEEP)
+    for (int64_t began = node_now(); !reached(position);) {
+        bool steady;
+        int64_t left = time_until(position, &steady);
+        /* When only the host can tell, looks grow rarer as the wait goes on. */
+        int64_t backoff = (node_now() - began) / 16;
+        if (!left)
+            left = backoff < BLOCKED_POLL ? backoff + 1 : BLOCKED_POLL;
+        if (vcudaVirtualWork)
+            driver_spin(left);
+        else if (left > SPIN + SHORTEST_SLEEP)
             driver_pause(left - SPIN);
+        else if (steady && left != BLOCKED_POLL)
+            driver_spin(2 * MICROSECOND);
         else
-            driver_pause(running ? 0 : SHORTEST_SLEEP);
+            driver_pause(left > SHORTEST_SLEEP ? left / 2 : SHORTEST_SLEEP);
     }
     pools_observe(position);
 }
@@ -112,7 +132,7 @@ static void append(CUstream stream, struct sim_op op) {
     card_enter(device->card);
     bool instant =
         op.kind == SIM_OP_MARK && node->model.eager_events && queue->finished == queue->queued;
-    op.finished_at = device->card->time;
+    op.finished_at = device->card->time + extension->start_ns;
     *client_op(device->card, device->client, stream->last.queue, queue->queued) = op;
     stream->last.count = ++queue->queued;
     if (instant)
@@ -266,10 +286,25 @@ static void await_word(void *word) {
         node_sleep(BLOCKED_POLL);
 }
 
-/* No data is on the card, so the word must be in host memory, and the wait for its first 1. */
+static CUresult wait_for_pinned(CUstream stream, CUdeviceptr address, uint32_t value) {
+    ENTER_STREAM(stream);
+    uint32_t word;
+    if (stream->capture)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    TRY(find_pinned(stream->last.device, address, &word));
+    TRY(enqueue(stream, (struct sim_op){SIM_OP_WORD, word, value, 0}));
+    host_work(node->model.zero_cost ? 0 : node->model.event_ns);
+    return CUDA_SUCCESS;
+}
+
+/* No data is on the card, so the word must be in host memory. Unless it is pinned, the wait must be
+ * for its first 1. */
 STREAM_API(cuStreamWaitValue32_v2,
            (CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags),
            (stream, address, value, flags)) {
-    REQUIRE(address && value == 1 && flags == CU_STREAM_WAIT_VALUE_GEQ);
+    REQUIRE(address && flags == CU_STREAM_WAIT_VALUE_GEQ);
+    if (is_pinned(address))
+        return wait_for_pinned(stream, address, value);
+    REQUIRE(value == 1);
     return call_back(stream, await_word, (void *)address);
 }

@@ -18,6 +18,7 @@
 #define REAP_PERIOD (2 * MILLISECOND)
 
 struct sim_node *node;
+struct sim_extension *extension;
 /* Never closed: closing any descriptor of a file drops the process's POSIX locks on it. */
 static int node_file = -1;
 static bool in_container;
@@ -44,6 +45,10 @@ static void map_node(void) {
     struct sim_node *mapped =
         mmap(NULL, file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, node_file, 0);
     if (mapped == MAP_FAILED || mapped->magic != SIM_MAGIC || mapped->size != sizeof *node)
+        return;
+    size_t queues = (size_t)mapped->card_count * SIM_MAX_CLIENTS * SIM_MAX_STREAMS;
+    extension = (struct sim_extension *)((struct sim_op *)(mapped + 1) + queues * SIM_QUEUE_DEPTH);
+    if ((char *)(extension + 1) > (char *)mapped + file.st_size)
         return;
     /* Most of the file is holes, which neither read-ahead nor a core dump should fill. */
     madvise(mapped, file.st_size, MADV_RANDOM);
@@ -205,7 +210,7 @@ EXPORT void vcudaSimPowerOn(struct sim_card *card) {
     pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
     pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
     pthread_mutex_init((pthread_mutex_t *)card->lock, &attributes);
-    card->time = card->sampled_at = node_now();
+    card->time = card->sampled_at = card->reaped_at = node_now();
 }
 
 EXPORT struct sim_node *vcudaSimNode(void) {

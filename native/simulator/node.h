@@ -13,6 +13,10 @@
 #define MILLISECOND ((int64_t)1000000)
 
 extern struct sim_node *node;
+extern struct sim_extension *extension;
+/* A client's entry in one of the extension's tables. */
+#define OF_CLIENT(table, card, client)                                                             \
+    extension->table[(card) - node->cards][(client) - (card)->clients]
 
 /* Maps the node's file, which is beside this library or, in a container, at a fixed path. */
 bool node_open(void);
@@ -29,6 +33,8 @@ unsigned pci_bus(const struct sim_card *card);
 void card_enter(struct sim_card *card);
 void card_leave(struct sim_card *card);
 void card_advance(struct sim_card *card, int64_t now);
+/* A lower bound on the time until the card could run this client. */
+int64_t card_wait_for(const struct sim_card *card, const struct sim_client *client);
 /* Returns the memory and drops the work of dead processes; all of them, or those with work. */
 void card_reap(struct sim_card *card, bool all);
 struct sim_client *card_join(struct sim_card *card);

@@ -15,29 +15,55 @@ static struct sim_op *head(const struct sim_card *card, const struct sim_client 
     return client_op(card, client, stream, client->streams[stream].finished);
 }
 
-static bool blocked(const struct sim_client *client, const struct sim_op *op) {
+static uint32_t pinned_word(const struct sim_card *card, const struct sim_client *client,
+                            const struct sim_op *op) {
+    return __atomic_load_n((uint32_t *)&OF_CLIENT(pinned, card, client)[op->other],
+                           __ATOMIC_ACQUIRE);
+}
+
+static bool blocked(const struct sim_card *card, const struct sim_client *client,
+                    const struct sim_op *op) {
+    if (op->finished_at > card->time)
+        return true;
     if (op->kind == SIM_OP_WAIT)
         return client->streams[op->other].finished < (uint64_t)op->value;
+    if (op->kind == SIM_OP_WORD)
+        return (int32_t)(pinned_word(card, client, op) - (uint32_t)op->value) < 0;
     return op->kind == SIM_OP_HOST && !op->value;
 }
 
 static bool runnable(const struct sim_card *card, const struct sim_client *client) {
     FOR_EACH_ACTIVE (stream, client)
-        if (!blocked(client, head(card, client, stream)))
+        if (!blocked(card, client, head(card, client, stream)))
             return true;
     return false;
 }
 
-static bool complete(const struct sim_client *client, struct sim_op *op) {
+/* When the next operation that is on its way reaches the card, or `latest`. */
+static int64_t next_arrival(const struct sim_card *card, const struct sim_client *client,
+                            int64_t latest) {
+    FOR_EACH_ACTIVE (stream, client)
+        if (head(card, client, stream)->finished_at > card->time)
+            latest = least(latest, head(card, client, stream)->finished_at);
+    return latest;
+}
+
+static bool is_timed(const struct sim_op *op) {
+    return op->kind == SIM_OP_WORK || op->kind == SIM_OP_MARK || op->kind == SIM_OP_DELAY;
+}
+
+static bool complete(const struct sim_card *card, const struct sim_client *client,
+                     struct sim_op *op) {
+    if (blocked(card, client, op))
+        return false;
     if (op->kind == SIM_OP_ARRIVE) {
         __atomic_add_fetch(&node->meetings[op->other], 1, __ATOMIC_SEQ_CST);
         op->kind = SIM_OP_MEET;
     }
     if (op->kind == SIM_OP_MEET)
         return __atomic_load_n(&node->meetings[op->other], __ATOMIC_SEQ_CST) >= op->value;
-    if (op->kind == SIM_OP_WORK || op->kind == SIM_OP_MARK)
-        return op->value <= 0;
-    return !blocked(client, op);
+    return !is_timed(op) || op->value <= 0 ||
+           (op->kind == SIM_OP_DELAY && pinned_word(card, client, op));
 }
 
 static void retire(struct sim_card *card, struct sim_client *client) {
@@ -46,7 +72,7 @@ static void retire(struct sim_card *card, struct sim_client *client) {
         FOR_EACH_ACTIVE (stream, client) {
             struct sim_stream *queue = &client->streams[stream];
             while (queue->finished < queue->queued &&
-                   complete(client, head(card, client, stream))) {
+                   complete(card, client, head(card, client, stream))) {
                 head(card, client, stream)->finished_at = card->time;
                 queue->finished++;
                 progress = true;
@@ -57,6 +83,12 @@ static void retire(struct sim_card *card, struct sim_client *client) {
     }
 }
 
+static void count_busy(struct sim_card *card, struct sim_client *client, int64_t time) {
+    extension->busy_until[card - node->cards] = card->time + time;
+    client->busy_ns += time;
+    card->busy_ns += time;
+}
+
 /* Runs the client until `until` or the end of one of its operations. */
 static void run(struct sim_card *card, struct sim_client *client, int64_t until) {
     struct sim_op *timed[SIM_MAX_STREAMS];
@@ -64,21 +96,32 @@ static void run(struct sim_card *card, struct sim_client *client, int64_t until)
     bool busy = false;
     FOR_EACH_ACTIVE (stream, client) {
         struct sim_op *op = head(card, client, stream);
-        busy |= op->kind == SIM_OP_WORK || op->kind == SIM_OP_MEET;
-        if (op->kind == SIM_OP_WORK || op->kind == SIM_OP_MARK) {
+        if (blocked(card, client, op))
+            continue;
+        busy |= op->kind == SIM_OP_WORK || op->kind == SIM_OP_MEET || op->kind == SIM_OP_DELAY;
+        if (is_timed(op)) {
             timed[count++] = op;
             shortest = least(shortest, op->value);
         }
     }
-    int64_t step = count ? least(until - card->time, shortest * count) : until - card->time;
+    int64_t step = next_arrival(card, client, until) - card->time;
+    step = count ? least(step, shortest * count) : step;
     for (int64_t i = 0; i < count; i++)
         timed[i]->value -= (step + count / 2) / count;
-    if (busy) {
-        client->busy_ns += step;
-        card->busy_ns += step;
-    }
+    if (busy)
+        count_busy(card, client, step);
     card->time += step;
     retire(card, client);
+}
+
+static void count_switch(const struct sim_card *card, const struct sim_client *from,
+                         const struct sim_client *to) {
+    bool contended = false;
+    for (const struct sim_client *c = card->clients; c < card->clients + card->clients_used; c++)
+        contended |= c->active && OF_CLIENT(watched, card, c) && runnable(card, c);
+    uint64_t *counts =
+        contended ? OF_CLIENT(contended_ns, card, from) : OF_CLIENT(uncontended_ns, card, from);
+    counts[to - card->clients] += node->model.switch_ns;
 }
 
 /* Gives the card to the next client with work, which may be the resident one again. */
@@ -86,6 +129,8 @@ static bool rotate(struct sim_card *card) {
     for (uint32_t step = 1; step <= card->clients_used; step++) {
         uint32_t next = (card->resident + step) % card->clients_used;
         if (runnable(card, &card->clients[next])) {
+            if (next != card->resident)
+                count_switch(card, &card->clients[card->resident], &card->clients[next]);
             card->switch_ends = card->time + (next == card->resident ? 0 : node->model.switch_ns);
             card->slice_ends = card->switch_ends + node->model.slice_ns;
             card->resident = next;
@@ -94,6 +139,20 @@ static bool rotate(struct sim_card *card) {
     }
     card->slice_ends = card->time;
     return false;
+}
+
+int64_t card_wait_for(const struct sim_card *card, const struct sim_client *client) {
+    const struct sim_client *resident = &card->clients[card->resident];
+    if (card->time < card->switch_ends)
+        return card->switch_ends - card->time;
+    int64_t longest = 0;
+    FOR_EACH_ACTIVE (stream, resident) {
+        const struct sim_op *op = head(card, resident, stream);
+        if (resident != client && op->kind == SIM_OP_WORK && !blocked(card, resident, op) &&
+            op->value > longest)
+            longest = op->value;
+    }
+    return card->time < card->slice_ends ? least(longest, card->slice_ends - card->time) : 0;
 }
 
 static void sample(uint32_t percent[2], uint64_t busy, uint64_t *busy_at_sample) {
@@ -120,8 +179,11 @@ void card_advance(struct sim_card *card, int64_t now) {
         } else if (card->time < card->switch_ends) {
             card->time = least(until, card->switch_ends);
         } else if (card->time >= card->slice_ends || !runnable(card, resident)) {
-            if (!rotate(card))
-                card->time = until;
+            if (rotate(card))
+                continue;
+            for (uint32_t index = 0; index < card->clients_used; index++)
+                until = next_arrival(card, &card->clients[index], until);
+            card->time = until;
         } else {
             retire(card, resident);
             if (runnable(card, resident))

@@ -16,6 +16,10 @@ struct process {
 
 static unsigned list_processes(struct sim_card *card, struct process *list) {
     unsigned count = 0;
+    /* It costs CPU time, by which the manager paces itself. A test may change it in mid-call. */
+    for (int64_t began = node_now();
+         node_now() - began < __atomic_load_n(&extension->nvml_ns, __ATOMIC_RELAXED);)
+        ;
     card_enter(card);
     card_reap(card, true);
     for (uint32_t index = 0; index < card->clients_used; index++) {

@@ -1,20 +1,15 @@
 """Where a tenant gets NVML's figure from, with an NVML that can be slowed or hung."""
 
 import contextlib
-import ctypes
 import os
 import socket
 import threading
 import time
-from pathlib import Path
 
 from manager.grants import Tenancy
 from manager.monitoring.reports import Reports
-from tests.native.programs import compile_c
 from vcuda.loops import Loop
 from vcuda.messages import Kind, Message, decode_message, encode_message
-
-NVML = "libnvidia-ml.so.1"
 
 
 class InPod(contextlib.AbstractContextManager):
@@ -62,21 +57,17 @@ class WithoutManager(contextlib.nullcontext):
 
     def __init__(self, node, spin_ns=0):
         super().__init__(self)
-        self._spin_ns, self.tenant = spin_ns, node.tenant
-        folder, rest = node.directory / "slow-nvml", node.variables["LD_LIBRARY_PATH"]
-        folder.mkdir()
-        compile_c(folder / NVML, Path(__file__).with_name("slow_nvml.c"), "-shared", "-fPIC")
-        (folder / "real-nvml.so").symlink_to(f"{rest.partition(':')[0]}/{NVML}")
-        self.variables = {"NVML_SPIN_NS": str(spin_ns), "LD_LIBRARY_PATH": f"{folder}:{rest}"}
+        self._simulator, self._spin_ns, self.tenant = node.simulator, spin_ns, node.tenant
+        self._simulator.configure(nvml_ns=spin_ns)
 
     def open(self, guest):
-        return guest.start(**self.variables).open()
+        return guest.open()
 
-    def hang(self, process):
-        process.run(_set_spin, 2**62)
+    def hang(self, _process):
+        self._simulator.configure(nvml_ns=2**62)
 
-    def recover(self, process):
-        process.run(_set_spin, self._spin_ns)
+    def recover(self, _process):
+        self._simulator.configure(nvml_ns=self._spin_ns)
 
 
 class PlayedManager:
@@ -112,7 +103,3 @@ class PlayedManager:
     def die(self):
         self.listener.close()
         self.link.shutdown(socket.SHUT_RDWR)
-
-
-def _set_spin(_program, nanoseconds):
-    ctypes.c_int64.in_dll(ctypes.CDLL(NVML), "spin_ns").value = nanoseconds

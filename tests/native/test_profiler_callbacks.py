@@ -153,7 +153,7 @@ def test_a_callback_in_every_call_may_use_every_kind_of_memory(node, elsewhere):
             driver.call("cuCtxSynchronize")
             assert routes.fill(driver, routes.linear, CAP - PAGE, CAP).refused
 
-    guest = node.tenant(memory=CAP)
+    guest = node.tenant(100 if elsewhere else 50, CAP)  # a lane is held across our own events
     process = guest.open()
     process.run(subscribe, use_a_little, elsewhere, every_call=True)
     process.run(fill_each_way)

@@ -55,5 +55,5 @@ def test_a_faulty_profile_is_refused_with_the_fix(load, content, message):
 
 
 def test_a_missing_profile_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"cannot read .*No such file.*give the profile\.json"):
+    with pytest.raises(UserError, match=r"cannot read .*No such file.*or the profile\.json"):
         load_profile(tmp_path / "absent")
