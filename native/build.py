@@ -1,4 +1,4 @@
-"""The one build script: libvcuda.so, the simulated card, and Python's view of their structs."""
+"""The one build script: libvcuda.so, the simulated card, the replay, and their structs."""
 
 import os
 import platform
@@ -15,7 +15,9 @@ from setuptools.command.build_ext import build_ext
 
 NATIVE = Path(__file__).resolve().parent
 OLDEST_GLIBC = "2.17"
-STRUCT_HEADERS = [NATIVE / "include" / "formats.h", NATIVE / "include" / "simulated_node.h"]
+STRUCT_HEADERS = [
+    NATIVE / "include" / f"{name}.h" for name in ("formats", "simulated_node", "replay")
+]
 
 Link = Callable[..., None]  # as link_library
 
@@ -38,6 +40,11 @@ def c_flags() -> list[str]:
 
 def link_library(output: Path, sources: Sequence[Path], *flags: str, machine: str = "") -> None:
     """Build a shared library that loads on any glibc from OLDEST_GLIBC on."""
+    library = ("-shared", f"-Wl,-soname,{output.name}", "-Wl,-z,nodelete")
+    _link(output, sources, *library, *flags, machine=machine)
+
+
+def _link(output: Path, sources: Sequence[Path], *flags: str, machine: str = "") -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     # Renamed into place, since a running process may have the old file mapped.
     draft = output.with_name(f"draft-{os.getpid()}-{output.name}")
@@ -45,8 +52,7 @@ def link_library(output: Path, sources: Sequence[Path], *flags: str, machine: st
     subprocess.run(
         [
             *(sys.executable, "-m", "ziglang", "cc", "-target", target, *c_flags()),
-            *("-O2", "-UNDEBUG", "-fPIC", "-fvisibility=hidden", "-shared", "-s"),
-            *(f"-Wl,-soname,{output.name}", "-Wl,-z,nodelete", *flags),
+            *("-O2", "-UNDEBUG", "-fPIC", "-fvisibility=hidden", "-s", *flags),
             *(*map(str, sources), "-o", str(draft)),
         ],
         check=True,
@@ -54,9 +60,11 @@ def link_library(output: Path, sources: Sequence[Path], *flags: str, machine: st
     draft.replace(output)
 
 
-def build_interposer(directory: Path, link: Link = link_library) -> None:
-    sources = sorted([*NATIVE.glob("interposer/*.c"), *NATIVE.glob("interposer/*/*.c")])
-    link(directory / "libvcuda.so", sources, f"-I{NATIVE / 'interposer'}", "-Wl,-Bsymbolic")
+def build_interposer(directory: Path, link: Link = link_library, *, checked: bool = False) -> None:
+    """A checked build asserts the slicer's invariants. It is for tests, since it can abort."""
+    sources = sorted(NATIVE.glob("interposer/**/*.c"))
+    flags = (f"-I{NATIVE / 'interposer'}", "-Wl,-Bsymbolic", f"-DVCUDA_CHECKED={checked:d}")
+    link(directory / "libvcuda.so", sources, *flags)
 
 
 def build_simulator(directory: Path, link: Link = link_library) -> None:
@@ -69,9 +77,16 @@ def build_simulator(directory: Path, link: Link = link_library) -> None:
     link(directory / "simulator" / "libnvidia-ml.so.1", sources("nvml"))
 
 
+def build_replay(directory: Path) -> None:
+    folder = NATIVE / "replay"
+    link_library(directory / "replay" / "libplayer.so", [folder / "player.c"])
+    _link(directory / "replay" / "virtual-time", sorted(folder.glob("*.c")), "-rdynamic", "-pie")
+
+
 def build_libraries(directory: Path) -> None:
+    jobs = (build_interposer, build_simulator, build_replay)
     with ThreadPoolExecutor() as pool:
-        for build in [pool.submit(job, directory) for job in (build_interposer, build_simulator)]:
+        for build in [pool.submit(job, directory) for job in jobs]:
             build.result()
 
 
@@ -82,6 +97,8 @@ class BuildNative(build_ext):
         in_place = self.inplace or self.editable_mode
         super().run()
         build_libraries((NATIVE if in_place else Path(self.build_lib) / "native") / "lib")
+        if in_place:
+            build_interposer(NATIVE / "lib" / "checked", checked=True)
 
 
 def formats() -> FFI:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from vcuda import __version__, doctor, run
 from vcuda.errors import UserError, exit_on_user_error
+from vcuda.profiles import find_profile
 from vcuda.simulator import DEFAULT_CARDS
 from vcuda.sizes import parse_size
 from vcuda.tenants import NODE_STATE_DIRECTORY
@@ -24,6 +25,15 @@ def _percent(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,3}", text) or not 1 <= int(text) <= 100:
         raise argparse.ArgumentTypeError(f"{text[:20]!r} is not a whole percent from 1 to 100")
     return int(text)
+
+
+def _percents(text: str) -> list[int]:
+    return list(dict.fromkeys(map(_percent, text.split(","))))
+
+
+def _neighbour(text: str) -> tuple[int, str]:
+    core, _, program = text.partition(":")
+    return _percent(core), program or "flood"
 
 
 def _device(text: str) -> int:
@@ -52,7 +62,27 @@ def _run(arguments: argparse.Namespace) -> None:
     if (arguments.core_limit or 100) < arguments.core:
         raise UserError("--core-limit is below --core: raise it, or leave it out")
     limits = run.Limits(arguments.core, arguments.memory, arguments.core_limit, arguments.device)
-    run.run(arguments.command, limits, arguments.simulate)
+    if arguments.profile and arguments.simulate is None:
+        raise UserError("--profile describes a simulated card: add --simulate, or leave it out")
+    run.run(arguments.command, limits, arguments.simulate, arguments.profile)
+
+
+def _replay(arguments: argparse.Namespace) -> None:
+    from vcuda.replay import command
+
+    if not 0.1 <= arguments.seconds <= 3600:
+        raise UserError("--seconds is out of range: give 0.1 to 3600")
+    if not 0 <= arguments.host_scale <= 1000:
+        raise UserError("--host-scale is out of range: give 0 to 1000")
+    if arguments.live and (arguments.core or arguments.core_limit or arguments.beside):
+        raise UserError("--live plays one program as it is: set its share with `vcuda run`")
+    if (arguments.core_limit or 100) < max(arguments.core, default=1):
+        raise UserError("--core-limit is below --core: raise it, or leave it out")
+    program = command.find_program(arguments.program, arguments.profile, arguments.host_scale)
+    if arguments.live:
+        command.play_live(program, arguments.seconds)
+    else:
+        command.compare(program, arguments)
 
 
 def _top(arguments: argparse.Namespace) -> None:
@@ -101,6 +131,9 @@ def _parser() -> argparse.ArgumentParser:
         "--device", type=_devices, metavar="I,...", help="cards as NVML numbers them (default all)"
     )
     _add_simulate(verb)
+    verb.add_argument(
+        "--profile", type=find_profile, help="of the simulated cards: plain, h100 or a file"
+    )
     verb.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     verb = verbs.add_parser("top", help="show quota beside use")
@@ -120,6 +153,39 @@ def _parser() -> argparse.ArgumentParser:
     verb.add_argument("--seconds", type=float, default=8, help="for each share (default 8)")
     verb.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
     _add_simulate(verb)
+
+    verb = verbs.add_parser("replay", help="show what a share would do to a recorded program")
+    verb.set_defaults(verb=_replay)
+    verb.add_argument(
+        "program", help="a launch list, a PyTorch profiler trace, or flood, serving or training"
+    )
+    verb.add_argument(
+        "--core", type=_percents, default=[], metavar="N,...", help="default 10,25,50,75"
+    )
+    verb.add_argument("--core-limit", type=_percent, metavar="N", help="as for `vcuda run`")
+    verb.add_argument(
+        "--beside",
+        type=_neighbour,
+        action="append",
+        default=[],
+        metavar="N[:PROGRAM]",
+        help="a neighbour with that share, a flood unless given; may be repeated",
+    )
+    verb.add_argument(
+        "--profile", type=find_profile, default="h100", help="plain, h100 (default) or a file"
+    )
+    verb.add_argument(
+        "--host-scale",
+        type=float,
+        default=1,
+        metavar="X",
+        help="times the recorded host time, which a profiler stretches (default 1)",
+    )
+    verb.add_argument("--seconds", type=float, default=20, help="for each row (default 20)")
+    verb.add_argument("--json", action="store_true", help="print one JSON object a line")
+    verb.add_argument(
+        "--live", action="store_true", help="play it in real time, on whatever card CUDA finds"
+    )
 
     doctor.add_verb(verbs)
     return parser

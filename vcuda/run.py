@@ -8,7 +8,7 @@ import signal
 import stat
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +18,7 @@ import native
 from vcuda.errors import UserError
 from vcuda.host.nvml import start_nvml
 from vcuda.pages import MAX_TENANT_CARDS, CardQuota, Quota
+from vcuda.profiles import BUILT_IN, Profile
 from vcuda.simulator import DEFAULT_CARDS, Simulator
 from vcuda.sizes import format_size
 from vcuda.tenants import CONTAINER_CONFIG, TENANT_VARIABLE, TURNS, Tenant, tenants_in
@@ -55,12 +56,19 @@ def open_state_directory() -> Path:
     return state
 
 
-def open_simulator(state: Path, cards: str) -> Simulator:
-    """With no `cards`, whichever node the other tenants use."""
+def open_simulator(state: Path, cards: str, profile: Profile | None = None) -> Simulator:
+    """With no `cards`, whichever node the other tenants use. A profile changes it for them too."""
     directory = state / "simulator"
     if not cards and (directory / "node" / "cards").exists():
-        return Simulator(directory)
-    return Simulator.create(directory, cards or DEFAULT_CARDS)
+        simulator = Simulator(directory)
+    else:
+        multiprocessors = (profile or BUILT_IN["plain"]).multiprocessors
+        simulator = Simulator.create(
+            directory, cards or DEFAULT_CARDS, multiprocessors=multiprocessors
+        )
+    if profile:
+        simulator.configure(**asdict(profile.model))
+    return simulator
 
 
 def quota_for(limits: Limits, simulator: Simulator | None) -> Quota:
@@ -150,7 +158,9 @@ def refuse_inside_a_tenant() -> None:
         raise UserError("this is already inside `vcuda run`: run the command directly")
 
 
-def run(command: Sequence[str], limits: Limits, simulate: str | None) -> NoReturn:
+def run(
+    command: Sequence[str], limits: Limits, simulate: str | None, profile: Profile | None = None
+) -> NoReturn:
     """Become the command, so that its signals, terminal and exit status are its own."""
     import psutil
 
@@ -159,7 +169,7 @@ def run(command: Sequence[str], limits: Limits, simulate: str | None) -> NoRetur
     try:
         state = open_state_directory()
         sweep(state)
-        simulator = None if simulate is None else open_simulator(state, simulate)
+        simulator = None if simulate is None else open_simulator(state, simulate, profile)
         name = f"{Path(command[0]).name[:_LONGEST_NAME]}[{os.getpid()}]"
         tenant, lifeline = admit(state, name, quota_for(limits, simulator))
     except OSError as error:

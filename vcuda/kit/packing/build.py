@@ -49,7 +49,7 @@ def _describe(kind: Any) -> Any:
 
 def build(output: Path) -> None:
     root = Path(vcuda.__file__).resolve().parents[1]
-    libraries = [path for path in native.LIBRARIES.rglob("*") if path.is_file()]
+    libraries = [native.INTERPOSER, native.SIMULATED_CUDA, native.SIMULATED_NVML]
     sources = [*root.glob("vcuda/**/*.py"), root / "native" / "__init__.py"]
     files = {str(path.relative_to(root)): path for path in sorted([*sources, *libraries])}
     files |= {

@@ -1,0 +1,167 @@
+"""Programs for the player, as native/include/replay.h lays them out."""
+
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from native._formats import ffi, lib
+from vcuda.cuda import CudaError
+from vcuda.launches import Launch
+from vcuda.simulator import Model
+from vcuda.sizes import MIB
+
+US, MS, SECOND = 10**3, 10**6, 10**9
+
+# A copy on the simulated card takes 2 us, and a nanosecond for each 500 bytes.
+_COPY_BASE_NS, _COPY_BYTES_PER_NS = 2 * US, 500
+_LARGEST_COPY = 8 * MIB
+_HOST_BYTES_PER_NS = 20
+_TRANSFERS = {
+    "memset": lib.REPLAY_MEMSET,
+    "copy": lib.REPLAY_COPY,
+    "upload": lib.REPLAY_UPLOAD,
+    "download": lib.REPLAY_DOWNLOAD,
+}
+_LARGEST_GRID = 2**31 - 1
+
+# Only the first block spins, so that a kernel's length does not depend on its grid.
+_SPIN_PTX = """
+.visible .entry spin%d(.param .u64 steps) {
+    .reg .pred %%more;
+    .reg .u32 %%block;
+    .reg .u64 %%left;
+    mov.u32 %%block, %%ctaid.x;
+    setp.ne.u32 %%more, %%block, 0;
+    @%%more ret;
+    ld.param.u64 %%left, [steps];
+again:
+    .pragma "nounroll";
+    bar.sync 0;
+    sub.s64 %%left, %%left, 16;
+    setp.gt.s64 %%more, %%left, 0;
+    @%%more bra again;
+    ret;
+}
+"""
+_HEADER_PTX = """
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry delay(.param .u64 word, .param .u64 steps) {
+    .reg .pred %more;
+    .reg .u32 %released;
+    .reg .u64 %at, %left;
+    ld.param.u64 %at, [word];
+    ld.param.u64 %left, [steps];
+again:
+    ld.volatile.u32 %released, [%at];
+    sub.s64 %left, %left, 1024;
+    setp.eq.u32 %more, %released, 0;
+    setp.gt.and.s64 %more, %left, 0, %more;
+    @%more bra again;
+    ret;
+}
+"""
+
+
+class Step(NamedTuple):
+    """The fields of `struct replay_step`. A kernel's value is its length in nanoseconds."""
+
+    kind: int
+    value: int = 0
+    host_ns: int = 0
+    what: int = 0
+    stream: int = 0
+    blocks: int = 1
+    threads: int = 32
+
+
+Program = Sequence[Step]
+
+
+def from_launches(launches: Sequence[Launch], model: Model, host_scale: float = 1) -> list[Step]:
+    """One pass over a record, as a request: its sample is the time that the pass took."""
+    numbers: dict[tuple[str, int], int] = {}
+    steps = [Step(lib.REPLAY_ARRIVAL)]
+    for launch in launches:
+        host_ns, card_ns = round(launch.host_us * host_scale * US), round(launch.card_us * US)
+        if launch.call == "wait":
+            steps.append(Step(lib.REPLAY_WAIT, host_ns=host_ns))
+            continue
+        host_ns = max(host_ns - model.launch_ns, 0)  # the record includes the call itself
+        if launch.call in ("upload", "download"):
+            size = min(max(card_ns * _HOST_BYTES_PER_NS, 1), _LARGEST_COPY)
+        else:
+            size = max((card_ns - _COPY_BASE_NS) * _COPY_BYTES_PER_NS, 1)
+        if launch.call != "kernel" and size <= _LARGEST_COPY:
+            steps.append(Step(_TRANSFERS[launch.call], size, host_ns))
+        else:  # a kernel also stands in for a copy that is too long for the buffer
+            what = numbers.setdefault((launch.call, launch.function), len(numbers))
+            blocks = min(max(launch.blocks, 1), _LARGEST_GRID)
+            steps.append(Step(lib.REPLAY_KERNEL, card_ns, host_ns, what, blocks=blocks))
+    return [*steps, Step(lib.REPLAY_ANSWER)]
+
+
+def module_text(function_count: int) -> bytes:
+    return "".join([_HEADER_PTX, *(_SPIN_PTX % n for n in range(function_count))]).encode()
+
+
+class Playback:
+    """A program in a file that the player maps too, and its progress there."""
+
+    def __init__(
+        self, path: Path, steps: Program, device: int = 0, steps_per_ns: float = 1
+    ) -> None:
+        kernels = (lib.REPLAY_KERNEL, lib.REPLAY_GRAPH)
+        function_count = 1 + max((s.what for s in steps if s.kind in kernels), default=0)
+        header = ffi.new(
+            "struct replay_program *",
+            {
+                "device": device,
+                "step_count": len(steps),
+                "function_count": function_count,
+                "buffer_bytes": _LARGEST_COPY,
+            },
+        )
+        scaled = (
+            s._replace(value=round(s.value * steps_per_ns)) if s.kind in kernels else s
+            for s in steps
+        )
+        packed = ffi.new("struct replay_step[]", [step._asdict() for step in scaled])
+        with path.open("w+b") as file:
+            for part in (
+                ffi.buffer(header),
+                ffi.buffer(packed),
+                module_text(function_count),
+                b"\0",
+            ):
+                file.write(part)
+            file.flush()
+            self._page = mmap.mmap(file.fileno(), 0)
+        self.path = path
+        self._program = ffi.from_buffer("struct replay_program *", self._page)
+        self._samples_read = 0
+
+    @property
+    def address(self) -> int:
+        return int(ffi.cast("uintptr_t", self._program))
+
+    def passes(self) -> float:
+        """How often the program has been gone through."""
+        self._raise_if_failed()
+        return float(self._program.steps_done / self._program.step_count)
+
+    def take_samples(self) -> list[int]:
+        """The nanoseconds of each sample since this was last asked, or of the latest 65,536."""
+        self._raise_if_failed()
+        taken = self._program.samples_taken
+        first, self._samples_read = max(self._samples_read, taken - lib.REPLAY_SAMPLES), taken
+        return [self._program.samples[n % lib.REPLAY_SAMPLES] for n in range(first, taken)]
+
+    def stop(self) -> None:
+        self._program.stop = True
+
+    def _raise_if_failed(self) -> None:
+        if self._program.error:
+            raise CudaError(ffi.string(self._program.failed_call).decode(), self._program.error)
