@@ -64,6 +64,7 @@ class CardUsage:
     throttled_ns: int
     refusals: int
     processes: int
+    launches: int = 0  # not counted where nothing is sliced, nor by the first release
 
 
 def uuid_bytes(card_uuid: str) -> bytes:
@@ -139,7 +140,8 @@ def read_ledger(descriptor: int) -> list[CardUsage]:
             raise FormatError("the ledger is cut short")
         page = _struct("struct vcuda_card_ledger *", data)
         memory = sum(page.held[slot] for slot in owned)
-        usage.append(CardUsage(memory, page.busy_ns, page.throttled_ns, page.refusals, len(owned)))
+        counts = (page.busy_ns, page.throttled_ns, page.refusals, len(owned), page.launches)
+        usage.append(CardUsage(memory, *counts))
     return usage
 
 

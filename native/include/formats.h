@@ -75,7 +75,7 @@ struct vcuda_card_ledger {
     uint64_t refusals;      /* allocations refused */
     uint64_t context_bytes; /* what a context was last measured to cost; 0 before that */
     int64_t burst_rank;     /* card time used beyond the share; bursters with less go first */
-    uint64_t spare;
+    uint64_t launches;      /* charged so far */
     uint64_t held[VCUDA_MAX_PROCESSES]; /* bytes, contexts and the driver's own included */
 };
 
@@ -88,7 +88,15 @@ enum {
     VCUDA_TURN_IDLE = 0,
     VCUDA_TURN_WAITING = 1,
     VCUDA_TURN_HOLDING = 2,
-    VCUDA_TURN_BURST = 4 /* added to either: beyond the share, so any owner goes first */
+    VCUDA_TURN_BURST = 4, /* added to either: beyond the share, so any owner goes first */
+    /* The first release reads no further bits. It takes any state but IDLE for a claim, so a slot
+     * that has only these has the latest possible rank. */
+    VCUDA_TURN_RUNNING = 8,  /* has work on the card without the turn */
+    VCUDA_TURN_STARVED = 16, /* added to RUNNING: it cannot reach its share, so bursters stop */
+    VCUDA_TURN_QUIET = 32,   /* added to HOLDING: launch nothing, while it times its work alone */
+    VCUDA_TURN_INSISTS = 64, /* added to QUIET: that includes those who rest between requests */
+    /* From this bit on, a holder gives the cost of a switch in 1024ths of a slice; 0 if unknown. */
+    VCUDA_TURN_SWITCH_SHIFT = 7
 };
 
 struct vcuda_turn_slot {
@@ -98,7 +106,7 @@ struct vcuda_turn_slot {
     int64_t rank;       /* the earliest goes next */
     int64_t since;      /* when it began to wait or hold; breaks ties */
     int64_t expires_at; /* the claim lapses then, unless renewed */
-    uint64_t brief_ns;  /* running total of card time used without the turn */
+    uint64_t brief_ns;  /* running total of card time used without the turn, switches included */
     uint64_t checksum;
 };
 

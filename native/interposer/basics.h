@@ -1,36 +1,16 @@
-/* Units, time, locks and threads. */
+/* Time, locks and threads. */
 #pragma once
+#include "arithmetic.h"
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
 #include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
 /* The library is preloaded, so its thread-local data needs no call to the loader. */
 #define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec")))
 
-#define MIB ((int64_t)1 << 20)
-#define MICROSECOND ((int64_t)1000)
-#define MILLISECOND (1000 * MICROSECOND)
-#define SECOND (1000 * MILLISECOND)
-#define NEVER INT64_MAX
-
 #define PEEK(variable) __atomic_load_n(&(variable), __ATOMIC_RELAXED)
 #define POKE(variable, value) __atomic_store_n(&(variable), value, __ATOMIC_RELAXED)
-
-static inline int64_t least(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-static inline int64_t most(int64_t a, int64_t b) {
-    return a > b ? a : b;
-}
-static inline int64_t clamp(int64_t value, int64_t low, int64_t high) {
-    return least(most(value, low), high);
-}
-static inline int64_t round_up(int64_t value, int64_t step) {
-    return (value + step - 1) / step * step;
-}
 
 static inline int64_t clock_now(void) {
     struct timespec now;

@@ -6,10 +6,6 @@
 /* A smaller copy to or from the host is over too soon to be worth ending a batch for. */
 #define LARGE_HOST_COPY (32 << 10)
 
-static inline uint64_t shape_of(uint64_t x, uint64_t y, uint64_t z, uint64_t threads) {
-    return x ^ y << 24 ^ z << 40 ^ threads << 53;
-}
-
 static uint64_t configured_shape(const CUlaunchConfig *config) {
     if (!config)
         return 0;
@@ -139,20 +135,39 @@ static struct admission admit_transfer(CUstream stream, bool on_card, uint64_t s
 #define AFTER_UNLOADS hidden_end_unload(load, result)
 
 #define BEFORE_SWITCHES_TO(next)                                                                   \
-    if (open_batch.context != (next))                                                              \
+    if (launcher.context != (next))                                                                \
     slicer_end_batch()
 #define AFTER_SWITCHES_TO(next)
 
-#define BEFORE_ENDS_BATCH slicer_end_batch()
-#define AFTER_ENDS_BATCH
+#define BEFORE_MAKES_EVENT
+#define AFTER_MAKES_EVENT                                                                          \
+    if (!result)                                                                                   \
+    slicer_event_made(*event, flags)
+
+#define BEFORE_DESTROYS_EVENT slicer_event_made(event, CU_EVENT_DISABLE_TIMING)
+#define AFTER_DESTROYS_EVENT
+
+#define BEFORE_RECORDS bool ends_section = slicer_event_comes(event, STREAM)
+#define AFTER_RECORDS                                                                              \
+    if (ends_section)                                                                              \
+    slicer_section_ended()
+
+#define BEFORE_WAITS struct lane *waiting = slicer_host_waits()
+#define AFTER_WAITS slicer_host_waited(waiting)
+
+/* A copy to memory that is not pinned returns only when it is done. */
+#define BEFORE_DOWNLOADS                                                                           \
+    BEFORE_WAITS;                                                                                  \
+    BEFORE_HOLDS_STREAM
+#define AFTER_DOWNLOADS AFTER_WAITS
 
 #define BEFORE_HOLDS_STREAM slicer_stream_waits(STREAM)
 #define AFTER_HOLDS_STREAM
 
 /* Pools give back their excess at a synchronize. */
-#define BEFORE_SYNCHRONIZES slicer_end_batch()
+#define BEFORE_SYNCHRONIZES BEFORE_WAITS
 #define AFTER_SYNCHRONIZES                                                                         \
-    slicer_synchronized();                                                                         \
+    AFTER_WAITS;                                                                                   \
     pools_synchronized()
 
 #define BEFORE_DESTROYS_STREAM                                                                     \

@@ -24,6 +24,7 @@ TURN_SLOT_1 = bytes.fromhex(
 )
 LAYOUT = struct.Struct("<IHHqqqQQ")
 HOLDING = 2
+STATE_BITS = 7  # all that the release reads of a holder's state
 NEIGHBOURS_SLOT = 5
 
 
@@ -75,7 +76,7 @@ def test_the_library_writes_version_1_and_counts_on_from_the_slots_last_owner(gu
 
     def holding():
         slot = Slot.decode(os.pread(page, LAYOUT.size, 0))
-        return slot if slot and slot.state == HOLDING else None
+        return slot if slot and slot.state & STATE_BITS == HOLDING else None
 
     slot, now = eventually(holding), time.monotonic_ns()
     assert slot.version == 1

@@ -32,7 +32,7 @@ AGREEABLE = {
     "driver/nvml": {"our_pids": True, "nvml_ns": 4e6},
     "driver/ladder": {"rungs": {"pool": {"asked": 256 * MIB, "taken": 258 * MIB}}},
     "driver/context": {"charged_bytes": 560 * MIB, "listed_bytes": 520 * MIB},
-    "driver/exports": {"inodes": [[5, 1], [5, 2]]},
+    "driver/exports": {"inodes": [[5, 1], [5, 1]], "takes_locks": True},
     "driver/look-ups": {"answers": 9000, "escaped": []},
     "driver/static-runtime": {"context_bytes": GIB, "past_the_cap": 2, "module_bytes": 258 * MIB},
     "driver/nvidia-smi": {
@@ -82,7 +82,7 @@ CHANGES = [
     ("large", "driver/ladder", {"rungs": {"pool": {"asked": 256 * MIB, "taken": 0}}}),
     ("A context", "driver/context", {"charged_bytes": 400 * MIB}),
     ("A context", "driver/context", {"listed_bytes": 0}),
-    ("inode", "driver/exports", {"inodes": [[5, 1], [5, 1]]}),
+    ("told apart", "driver/exports", {"takes_locks": False}),
     ("address", "driver/look-ups", {"escaped": ["cuMemAlloc"]}),
     ("address", "driver/look-ups", {"answers": 0}),
     ("capped", "driver/static-runtime", {"past_the_cap": 0}),

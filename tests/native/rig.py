@@ -26,6 +26,8 @@ PATIENCE = 60
 # From sanitize.py: a directory of libraries to test, and the runtime that they need.
 SANITIZED, _, RUNTIME = os.environ.get("VCUDA_SANITIZED", "").partition(":")
 PRELOAD = f"{RUNTIME} {SANITIZED}/libvcuda.so" if SANITIZED else str(native.INTERPOSER)
+# The same library, except that it asserts the slicer's invariants.
+CHECKED = native.LIBRARIES / "checked" / native.INTERPOSER.name
 
 
 class Process:

@@ -17,7 +17,7 @@ BEFORE_THE_RUNTIME = {"doors.c", "real_dlsym.c"}
 # or one of hundreds.
 CHOSEN = (
     "not (test_loading or test_real_driver or test_headers or never_woken or killed_at_any"
-    " or two_hundred or 100000 or whatever_the_card or every_way)"
+    " or two_hundred or 100000 or every_way)"
 )
 
 
@@ -39,7 +39,7 @@ def link(sanitizers, output, sources, *flags):
 
 
 def passes(sanitizers, directory, words):
-    build.build_interposer(directory, functools.partial(link, sanitizers))
+    build.build_interposer(directory, functools.partial(link, sanitizers), checked=True)
     build.build_simulator(directory, functools.partial(link, sanitizers))
     runtime = subprocess.check_output(
         ["gcc", f"-print-file-name={RUNTIMES[sanitizers]}"], text=True

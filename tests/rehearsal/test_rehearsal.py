@@ -3,7 +3,6 @@
 Nothing here depends on the host's speed: whether shares hold is for the library's own tests.
 """
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from vcuda.kit.assumptions import ASSUMPTIONS
 from vcuda.kit.command import STAGES
 from vcuda.kit.packing.build import build
 from vcuda.launches import read_launches
-from vcuda.pages import CardUsage
 from vcuda.profiles import load_profile
 from vcuda.simulator import Model
 
@@ -63,15 +61,10 @@ def test_every_step_is_recorded_and_labelled_simulated(place, steps):
 def test_each_assumption_within_reach_gets_a_verdict(steps):
     figures = {name: step["figures"] for name, step in steps.items()}
     verdicts = {each.text: each.judge(figures) for each in ASSUMPTIONS}
-    unknown = list(OUT_OF_REACH)
-    if "cuMemHostAlloc" in steps["driver/gate"]["note"]:
-        unknown += ["held stream", "Holding it"]
-    if "launches" not in {field.name for field in dataclasses.fields(CardUsage)}:
-        unknown += ["hooks"]
     for text, (holds, said) in verdicts.items():
-        assert (holds is None) == any(words in text for words in unknown), text
+        assert (holds is None) == any(words in text for words in OUT_OF_REACH), text
         assert "make no sense" not in said
-    for words in ("slice", "preemption", "NVML", "inode", "address", "its cap", "prints", "hooks"):
+    for words in ("slice", "preemption", "NVML", "apart", "address", "its cap", "prints", "hooks"):
         assert all(holds is not False for text, (holds, _) in verdicts.items() if words in text)
 
 

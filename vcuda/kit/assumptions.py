@@ -188,10 +188,11 @@ def _context(found: Figures) -> Verdict:
     return charged >= 0.9 * listed > 0, f"{format_size(charged)} of {format_size(listed)}"
 
 
-@_assume("Each exported descriptor has its own inode", "driver/exports")
+@_assume("Exported descriptors can be told apart", "driver/exports")
 def _exports(found: Figures) -> Verdict:
-    first, second = found["inodes"]
-    return first != second, f"inodes {first[1]} and {second[1]}"
+    (first, second), locks = found["inodes"], found["takes_locks"]
+    said = f"inodes {first[1]} and {second[1]}; they take {'a' if locks else 'no'} lock"
+    return first != second or locks, said
 
 
 @_assume("Every address handed out is an export", "driver/look-ups")

@@ -73,10 +73,10 @@ class Process:
         """The library's account of this process's tenant."""
         return self._tenant.usage()[0]
 
-    def launches(self) -> int | None:
-        """How many have reached its tenant's hooks, if the library counts them."""
+    def launches(self) -> int:
+        """How many have reached its tenant's hooks."""
         time.sleep(_LEDGER_LAG_SECONDS)
-        return getattr(self.usage(), "launches", None)
+        return self.usage().launches
 
     def set_core_limit(self, core_limit: int) -> None:
         quota = self._tenant.quota()

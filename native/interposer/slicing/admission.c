@@ -1,13 +1,6 @@
-/* Holding a launch back until there is room on the card, credit, and the turn. Every wait here is
- * ended by the clock, because work in flight may itself be waiting for this launch. */
+/* Holding a launch back for as long as the policy says. Every wait here is ended by the clock,
+ * because work in flight may itself be waiting for this launch. */
 #include "lane.h"
-
-#define MOST_IN_FLIGHT (MAX_BRACKETS / 2)
-/* Beyond this a launch waits for credit, whatever is waiting for it. */
-#define DEEPEST_FORCED_DEBT (500 * MILLISECOND)
-#define COLLECT_PERIOD (100 * MICROSECOND)
-/* A sleep overshoots by about this much, so the last of a wait that idles the card is spun. */
-#define OVERSHOOT (80 * MICROSECOND)
 
 /* Threads go in order. The first looks after the lane while the others sleep. */
 struct waiter {
@@ -15,127 +8,119 @@ struct waiter {
     struct waiter *next;
 };
 
-static bool window_has_room(const struct lane *lane, const struct launch *launch, int64_t now) {
-    const struct flight *flight = &lane->flight;
-    if (!launch->known)
-        for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
-            if (bracket->first.key == launch->key && !bracket->stale)
-                return false;
-    if (flight->count == 1)
-        return flight->last_end - now < WINDOW;
-    return flight->weight < WINDOW && flight->count < MOST_IN_FLIGHT;
+/* A kernel could be of any length until it has been timed, so only one launch of it is risked. The
+ * patience grows with the age of the first, which may be running all this time. */
+static bool awaits_first_timing(struct lane *lane, const struct launch *launch, int64_t now) {
+    if (launch->known > NEW_SHAPE || cost_find(launch->names.shaped))
+        return false;
+    int64_t first = NEVER, last = 0;
+    FOR_EACH_QUEUE (queue, lane) {
+        for (const struct bracket *bracket = queue->head; bracket; bracket = bracket->next) {
+            if (bracket->first.names.shaped == launch->names.shaped) {
+                first = least(first, bracket->called_at);
+                last = most(last, bracket->called_at);
+            }
+        }
+    }
+    return last && now - last < clamp(last - first, PATIENCE, SECOND);
 }
 
 /* Whether overdue work, on this card or another, could be waiting for this launch. */
-static bool may_be_awaited(const struct lane *lane, const struct launch *launch, int64_t now) {
-    if (!lanes_overdue() || share_paid_at(lane->card) - now > DEEPEST_FORCED_DEBT)
-        return false;
-    for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
-        if (bracket->first.queue == launch->queue)
-            return false;
-    return true;
+static bool may_be_awaited(struct lane *lane, const struct launch *launch) {
+    const struct queue *queue = queue_find(lane, queue_id(launch->stream));
+    return lanes_overdue() && !(queue && queue->head) && policy_may_force(&lane->situation);
 }
 
-static void wait_for_card(struct lane *lane, int64_t now) {
-    int64_t nap = lane_nap(lane, now);
-    if (lane->flight.count == 1 && turn_is_held(lane) && lane->turn.state == HOLDING)
-        nap = least(nap, most(lane->flight.last_end - WINDOW - now, OVERSHOOT + 1));
-    if (lane->flight.last_end - now < nap + IDLE)
-        nap -= OVERSHOOT;
-    pthread_mutex_unlock(&lane->lock);
-    if (nap > 0)
-        sleep_for(nap);
-    pthread_mutex_lock(&lane->lock);
-}
-
-static void wait_for_bell(struct lane *lane, int64_t duration) {
-    uint32_t bell = turn_page_bell(&lane->turn.page);
-    pthread_mutex_unlock(&lane->lock);
-    turn_page_sleep(&lane->turn.page, bell, duration);
-    pthread_mutex_lock(&lane->lock);
-}
-
-/* Says whether the launch may go now. If not, `bell_wait` is how long to wait for a neighbour, or 0
- * to wait for our own work. */
-static bool may_go(struct lane *lane, const struct launch *launch, struct permit *permit,
-                   int64_t now, int64_t *bell_wait) {
-    *bell_wait = 0;
-    if (turn_is_held(lane) && window_has_room(lane, launch, now) && !turn_continues(lane, now))
-        lane_update(lane, now);
-    if (!turn_is_held(lane)) {
-        if (brief_permits(lane, launch, permit, now)) {
-            turn_leave(lane, now);
-            return true;
+/* A place in line is taken or changed only on a fresh look at the page, and checked by another
+ * once it is written there: a neighbour may have moved at the same moment. */
+static struct verdict decide(struct lane *lane, const struct launch *launch, int64_t now) {
+    struct situation *s = &lane->situation;
+    balance_trim(lane->card, now, lane->policy.standing == WAITING ? now : lane->policy.keeps);
+    if (lane->policy.standing == WAITING || lane->policy.standing == DRAINING)
+        lane_look(lane, now);
+    lane_update(lane, now);
+    s->held = true;
+    s->backlog.full |= awaits_first_timing(lane, launch, now);
+    for (bool fresh = lane->looked_at == now, checked = false;;) {
+        struct policy policy = lane->policy;
+        struct verdict verdict = policy_admit(&policy, s, launch->weight);
+        bool moves = policy.standing != lane->policy.standing || policy.since != lane->policy.since;
+        if (!moves || fresh) {
+            lane->policy = policy;
+            if (policy.burst)
+                POKE(tenant.cards[lane->card].burst_rank, policy_burst_rank(s));
+            if (moves || verdict.kind != GO)
+                lane_publish(lane);
         }
-        *bell_wait = turn_contend(lane, now);
+        if (!moves || checked)
+            return verdict;
+        checked = fresh;
+        fresh = true;
+        lane_look(lane, now);
+        policy_review(&lane->policy, s);
     }
-    *permit = (struct permit){.burst = lane->turn.claim.state & VCUDA_TURN_BURST};
-    return lane->turn.state == HOLDING && window_has_room(lane, launch, now);
 }
 
-static void ring_all(const struct lane *lane) {
-    for (struct waiter *waiter = lane->waiters->next; waiter; waiter = waiter->next)
-        pthread_cond_signal(&waiter->bell);
+static void wait_for_bell(struct lane *lane, int64_t until) {
+    int64_t duration = until - lane->situation.now;
+    /* Work in flight, here or on another card, has to be looked after meanwhile. */
+    if (lane->bracket_count || lanes_in_use > 1)
+        duration = least(duration, lane->situation.backlog.moving ? IDLE : LONGEST_NAP);
+    uint32_t bell = turn_page_bell(&lane->lease.page);
+    pthread_mutex_unlock(&lane->lock);
+    turn_page_sleep(&lane->lease.page, bell, duration);
+    pthread_mutex_lock(&lane->lock);
 }
 
-static struct permit wait_in_line(struct lane *lane, const struct launch *launch,
-                                  struct waiter *self) {
-    struct permit permit = {0};
-    for (int64_t bell_wait; is_sliced(lane->card); monitor_notice()) {
-        int64_t now = clock_now();
-        bool first = lane->waiters == self;
-        if (first) {
-            lane_update(lane, now);
-            if (may_go(lane, launch, &permit, now, &bell_wait))
-                return permit;
+static void wait_in_line(struct lane *lane, struct launch *launch, struct waiter *self,
+                         struct verdict verdict) {
+    for (;;) {
+        if (may_be_awaited(lane, launch)) {
+            lane->forced_at = clock_now();
+            launch->forced = true;
+            return;
         }
-        if (may_be_awaited(lane, launch, now)) {
-            lane->forced_at = now;
-            return (struct permit){.forced = true};
-        }
-        if (first && lanes_overdue())
-            ring_all(lane);
-        if (!first)
+        if (lane->waiters != self) {
             condition_wait_until(&self->bell, &lane->lock, NEVER);
-        else if (bell_wait)
-            wait_for_bell(lane, lanes_in_use > 1 ? least(bell_wait, LONGEST_NAP) : bell_wait);
-        else
-            wait_for_card(lane, now);
+        } else {
+            for (struct waiter *other = self->next; other && lanes_overdue(); other = other->next)
+                pthread_cond_signal(&other->bell);
+            if (verdict.kind == WAIT_FOR_BELL || lane->policy.standing == DRAINING)
+                batches_close(lane, clock_now());
+            if (verdict.kind == WAIT_FOR_BELL)
+                wait_for_bell(lane, verdict.until);
+            else
+                lane_nap(lane);
+        }
+        monitor_notice();
+        if (!is_sliced(lane->card))
+            return;
+        if (lane->waiters == self && (verdict = decide(lane, launch, clock_now())).kind == GO)
+            return;
     }
-    return permit;
 }
 
-struct permit admission_wait(struct lane *lane, const struct launch *launch) {
-    int64_t now = clock_now(), bell_wait;
-    struct permit permit;
-    /* With many streams in flight, asking after each at every launch would cost too much. */
-    if (lane->flight.count <= 2 || now - lane->collected_at >= COLLECT_PERIOD)
-        brackets_collect(lane, now);
-    brackets_survey(lane, now);
-    if (!lane->waiters && !lane->flight.count && now - lane->idle_since >= IDLE)
-        balance_trim(lane->card, now, true);
-    turn_review(lane, now);
-    if (!lane->waiters && may_go(lane, launch, &permit, now, &bell_wait))
-        return permit;
+void admission_wait(struct lane *lane, struct launch *launch) {
+    int64_t now = clock_now();
+    struct verdict verdict = {.kind = WAIT_FOR_OWN_WORK};
+    if (!lane->waiters && (verdict = decide(lane, launch, now)).kind == GO)
+        return;
 
     struct waiter self = {0}, **link = &lane->waiters;
     monotonic_condition_init(&self.bell);
     while (*link)
         link = &(*link)->next;
     *link = &self;
-    permit = wait_in_line(lane, launch, &self);
+    wait_in_line(lane, launch, &self, verdict);
     for (link = &lane->waiters; *link != &self;)
         link = &(*link)->next;
     *link = self.next;
     pthread_cond_destroy(&self.bell);
-    int64_t end = clock_now();
     if (lane->waiters)
         pthread_cond_signal(&lane->waiters->bell);
-    else if (!turn_is_held(lane))
-        turn_leave(lane, end);
     /* Threads wait side by side, and that time counts once. */
-    __atomic_add_fetch(&tenant.cards[lane->card].throttled_ns,
-                       end - most(now, lane->throttled_until), __ATOMIC_RELAXED);
+    int64_t end = clock_now(), throttled = end - most(now, lane->throttled_until);
+    __atomic_add_fetch(&tenant.cards[lane->card].throttled_ns, throttled, __ATOMIC_RELAXED);
+    lane->throttled += throttled;
     lane->throttled_until = end;
-    return permit;
 }

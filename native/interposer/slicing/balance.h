@@ -1,17 +1,12 @@
-/* A tenant's two balances of time on a card: one refills at its share, the other at its limit.
- * Each is one word in the ledger, the moment at which it is zero, so no process can hold a lock. */
+/* A tenant's account on a card, as the ledger keeps it. Each balance is one word, moved by
+ * compare-and-swap, so that no process can be left holding a lock. */
 #pragma once
+#include "policy/policy.h"
 #include "tenant.h"
 
-#define CREDIT_AFTER_IDLE (250 * MILLISECOND)
-
-int share_of(int card); /* percent */
-bool may_burst(int card);
 bool is_sliced(int card);
-
-int64_t share_paid_at(int card);
-int64_t limit_paid_at(int card);
-/* Drops credit beyond what may be saved. A tenant that was kept waiting may keep more. */
-void balance_trim(int card, int64_t now, bool was_idle);
+struct account balance_read(int card);
+/* Drops credit that was saved up for longer than `keeps`. */
+void balance_trim(int card, int64_t now, int64_t keeps);
 /* A negative time is a refund. Work beyond the share draws on the limit alone. */
 void balance_charge(int card, int64_t time, bool burst, int64_t now);

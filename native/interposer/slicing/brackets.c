@@ -1,283 +1,214 @@
-/* A bracket's life: opened, closed and debited its prediction, then settled as measured. */
+/* Opening and closing brackets, and the queues that hold them. */
 #include "lane.h"
 #include "memory/contexts.h"
-#include <string.h>
 
-/* Only a kernel timed alone tells its own length. */
-#define ONE_SINGLE_IN 8
-/* A stream holds about 1,000 commands. Past that, recording an event would block with the lane
- * locked, so launches this far back are charged their prediction. */
-#define DEEPEST_QUEUE 768
-#define SINGLES_AFTER_PAUSE 64
-#define FEWEST_WORTH_BATCHING 4
-#define OLDEST_BATCH (5 * MILLISECOND)
-#define FIRST_PATIENCE (100 * MILLISECOND)
-#define LAST_PATIENCE SECOND
+#define BATCH_LAUNCHES 256
+/* With less work than this ahead of it, a launch may find the card idle. */
+#define SURE_BACKLOG (100 * MICROSECOND)
+/* The host's part in a longer kernel's time is too small to need a gate. */
+#define LONGEST_GATED (500 * MICROSECOND)
+/* The card must have fetched the commands behind a gate by the time that it opens. */
+#define GATE_DELAY (8 * MICROSECOND)
+#define REST_AFTER_BLOCKED_GATE (10 * SECOND)
+#define SINGLES_AFTER_LOST_BATCH 64
 
-static struct bracket *take(struct lane *lane) {
-    struct bracket *bracket = lane->spare;
-    if (bracket)
-        lane->spare = bracket->next;
-    else if (lane->brackets_made < MAX_BRACKETS)
-        bracket = &lane->brackets[lane->brackets_made++];
-    return bracket;
-}
-
-static void debit(struct bracket *bracket, int64_t total, int64_t now) {
-    balance_charge(bracket->lane->card, total - bracket->debited, bracket->permit.burst, now);
-    bracket->debited = total;
-}
-
-static struct bracket *begin(struct lane *lane, const struct launch *launch, struct permit permit,
-                             bool batch) {
-    struct bracket **link = &lane->in_flight, *ahead = NULL;
-    uint32_t queued = 0;
-    for (; *link; link = &(*link)->next) {
-        if ((*link)->first.queue == launch->queue) {
-            ahead = *link;
-            queued += PEEK(ahead->tally.launches) + 2;
-        }
-    }
-    struct bracket *bracket = queued < DEEPEST_QUEUE ? take(lane) : NULL;
-    if (!bracket)
-        return NULL;
-    CUevent start = timer_record(launch->context, launch->stream);
-    int64_t now = clock_now();
-    /* Not the tally, which a thread that has yet to notice an earlier closing may be reading. */
-    memset(&bracket->state, 0, sizeof *bracket - offsetof(struct bracket, state));
-    bracket->state = batch ? BATCH_OPEN : SINGLE_OPEN;
-    bracket->lane = lane;
-    bracket->first = *launch;
-    bracket->permit = permit;
-    bracket->start = start;
-    bracket->batch = batch;
-    bracket->gapless = !batch && ahead;
-    bracket->opened_at = bracket->quiet_since = now;
-    bracket->began_at = !ahead || ahead->stale ? now : 0;
-    bracket->patience = ahead && ahead->stale ? ahead->patience : FIRST_PATIENCE;
-    bracket->stale = bracket->blocked = ahead && ahead->blocked && launch->known;
-    bracket->permit.brief |= bracket->blocked;
-    bracket->launches_seen = 1;
-    bracket->ahead = ahead;
-    if (ahead)
-        ahead->behind = bracket;
-    POKE(bracket->tally.launches, launch->key != 0);
-    POKE(bracket->tally.predicted, launch->typical);
-    POKE(bracket->tally.weight, launch->weight);
-    POKE(bracket->tally.key, launch->key);
-    return *link = bracket;
-}
-
-struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit,
-                             bool may_batch) {
-    bool batch = may_batch && launch->known && launch->weight <= LONGEST_BATCHED &&
-                 !permit.forced && !captures && !lane->singles_owed &&
-                 ++lane->opened % ONE_SINGLE_IN;
-    lane->singles_owed -= lane->singles_owed > 0;
-    if (!batch && timer_wants_calibration(launch->context)) {
-        struct launch nothing = {.context = launch->context,
-                                 .stream = launch->stream,
-                                 .queue = launch->queue,
-                                 .known = true,
-                                 .after_wait = launch->after_wait};
-        struct bracket *empty = begin(lane, &nothing, permit, false);
-        if (empty)
-            bracket_close(empty, true, empty->opened_at);
-    }
-    struct bracket *bracket = begin(lane, launch, permit, batch);
-    if (!bracket) {
-        balance_charge(lane->card, launch->typical, permit.burst, clock_now());
-        lane->turn.ends_at -= launch->typical;
-    } else if (bracket->ahead && !PEEK(bracket->ahead->tally.launches)) {
-        bracket->gapless = bracket->gapless && bracket->ahead->gapless;
-    }
-    return bracket;
-}
-
-void bracket_close(struct bracket *bracket, bool by_owner, int64_t now) {
-    struct launch *first = &bracket->first;
-    POKE(bracket->tally.serial, PEEK(bracket->tally.serial) + 1);
-    if (by_owner) {
-        bracket->end = timer_record(first->context, first->stream);
-    } else if (first->stream != CU_STREAM_PER_THREAD) { /* which only its thread can name */
-        IN_CONTEXT(first->context->handle);
-        bracket->end = timer_record(first->context, first->stream);
-    }
-    bracket->state = CLOSED;
-    bracket->closed_at = now;
-    if (bracket->stale) /* it is outside the window, so it uses up the turn instead */
-        bracket->lane->turn.ends_at -= PEEK(bracket->tally.predicted);
-    bracket->lane->launched_at =
-        most(bracket->lane->launched_at, by_owner ? now : bracket->quiet_since);
-    debit(bracket, most(PEEK(bracket->tally.predicted), bracket->debited), now);
-}
-
-void brackets_close_batches(struct lane *lane, int64_t now) {
-    for (struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
-        if (bracket->state == BATCH_OPEN)
-            bracket_close(bracket, false, now);
+struct queue *queue_find(struct lane *lane, uintptr_t id) {
+    for (int index = 0, count = PEEK(lane->queue_count); id && index < count; index++)
+        if (PEEK(lane->queues[index].tally.queue) == id)
+            return &lane->queues[index];
+    return NULL;
 }
 
 static bool is_blocking(CUstream stream) {
     unsigned flags = CU_STREAM_DEFAULT;
-    if (stream != CU_STREAM_PER_THREAD)
+    if (stream && stream != CU_STREAM_PER_THREAD)
         DRIVER(cuStreamGetFlags, stream, &flags);
     return !(flags & CU_STREAM_NON_BLOCKING);
 }
 
+struct queue *queue_for(struct lane *lane, const struct launch *launch) {
+    struct queue *queue = queue_find(lane, queue_id(launch->stream));
+    if (queue)
+        return queue;
+    /* A stream that is gone makes room first, then a new record, then an idle stream. */
+    FOR_EACH_QUEUE (each, lane)
+        if (!each->head &&
+            (!PEEK(each->tally.queue) || (!queue && lane->queue_count == MAX_QUEUES)))
+            queue = each;
+    if (!queue && lane->queue_count == MAX_QUEUES)
+        return NULL;
+    if (!queue) {
+        queue = &lane->queues[lane->queue_count];
+        POKE(lane->queue_count, lane->queue_count + 1);
+    }
+    queue->context = launch->context;
+    queue->stream = launch->stream;
+    queue->blocking = is_blocking(launch->stream);
+    queue->after_wait = true;
+    POKE(queue->tally.queue, queue_id(launch->stream));
+    return queue;
+}
+
+int queue_depth(const struct queue *queue) {
+    int commands = 0;
+    for (const struct bracket *bracket = queue->head; bracket; bracket = bracket->next)
+        commands += (int)bracket->launches + 1 + (bracket->start.event != NULL);
+    return commands;
+}
+
+static struct bracket *append(struct lane *lane, struct queue *queue, struct bracket contents) {
+    struct bracket *bracket = lane->spare ?: &lane->brackets[lane->brackets_made++];
+    lane->spare = bracket->next;
+    lane->bracket_count++;
+    contents.serial = bracket->serial;
+    *bracket = contents;
+    if (!queue->head)
+        queue->progress = (struct progress){.began_at = bracket->opened_at};
+    *(queue->head ? &queue->tail->next : &queue->head) = bracket;
+    return queue->tail = bracket;
+}
+
+static void count_launches(struct lane *lane, int64_t launches, int64_t predicted) {
+    lane->launched += predicted;
+    lane->sampling.countdown -= launches;
+    lane->sampling.launches += launches;
+    __atomic_add_fetch(&tenant.cards[lane->card].launches, launches, __ATOMIC_RELAXED);
+}
+
+/* On an idle card the time between two events is mostly the host's. So a short kernel is timed
+ * behind a gate: the stream waits for a word in memory until all three commands are queued. */
+static bool wants_gate(const struct lane *lane, const struct queue *queue,
+                       const struct launch *launch, int64_t now) {
+    bool finds_work =
+        queue->head && !queue->after_wait && lane->situation.backlog.left > SURE_BACKLOG;
+    return launch->known != NEW_FUNCTION && launch->typical < LONGEST_GATED && !finds_work &&
+           !lane->launches_block && !captures && now >= lane->sampling.gate_after &&
+           (!queue->head || queue->progress.state == MOVING) && launch->may_batch;
+}
+
+static struct bracket *begin(struct lane *lane, struct queue *queue, const struct launch *launch,
+                             bool single, bool gated) {
+    struct bracket bracket = {.kind = single ? SINGLE : BATCH,
+                              .open = true,
+                              .first = *launch,
+                              .burst = lane->policy.burst,
+                              .is_sample = single,
+                              .after_wait = queue->after_wait};
+    if (gated && timer_close_gate(launch->context, launch->stream, &lane->lease, clock_now()))
+        bracket.gate = GATED;
+    /* One event can end a bracket and begin the next, unless something has come between them. */
+    const struct bracket *before = queue->head ? queue->tail : NULL;
+    bool shares = before && before->end.event && !queue->after_wait && !gated;
+    if (!shares)
+        bracket.start = timer_record(launch->context, launch->stream);
+    bracket.called_at = bracket.launched_at = clock_now();
+    bracket.opened_at = shares ? before->end.recorded_at : bracket.called_at;
+    queue->after_wait = false;
+    return append(lane, queue, bracket);
+}
+
+struct bracket *bracket_open(struct lane *lane, struct queue *queue, const struct launch *launch,
+                             bool single) {
+    bool launches = launch->names.in_sequence != 0;
+    int room = queue ? DEEPEST_QUEUE - queue_depth(queue) : 0;
+    if (room <= 0 || lane->bracket_count + 2 > MAX_BRACKETS) {
+        count_launches(lane, launches, launch->typical);
+        balance_charge(lane->card, launch->typical, lane->policy.burst, lane->situation.now);
+        if (queue)
+            queue->after_wait = true;
+        return NULL;
+    }
+    if (single && launch->known != NEW_FUNCTION && timer_wants_calibration(launch->context)) {
+        struct launch nothing = {launch->context, launch->stream, .known = TIMED,
+                                 .may_batch = true};
+        queue->after_wait = true;
+        bool gated = wants_gate(lane, queue, &nothing, lane->situation.now);
+        bracket_close(lane, queue, begin(lane, queue, &nothing, true, gated), clock_now());
+        queue->after_wait = true;
+    }
+    bool gated = single && wants_gate(lane, queue, launch, lane->situation.now);
+    struct bracket *bracket = begin(lane, queue, launch, single, gated);
+    if (single) {
+        bracket->launches = 1;
+        bracket->predicted = launch->typical;
+        bracket->weight = launch->weight;
+        bracket->key = launch->names.in_sequence;
+        count_launches(lane, 1, launch->typical);
+        return bracket;
+    }
+    struct tally *tally = &queue->tally;
+    POKE(tally->launches, launches);
+    POKE(tally->predicted, launch->typical);
+    POKE(tally->weight, launch->weight);
+    POKE(tally->key, launch->names.in_sequence);
+    POKE(tally->most_launches, clamp(least(lane->sampling.countdown, room), 1, BATCH_LAUNCHES));
+    return bracket;
+}
+
+static void open_gate(struct lane *lane, struct bracket *bracket) {
+    while (clock_now() < bracket->end.recorded_at + GATE_DELAY)
+        ;
+    bool held = bracket->end.event && !timer_is_reached(bracket->end);
+    if (lease_open_gate(&lane->lease) && held)
+        return;
+    bracket->gate = SPOILT;
+    lane->sampling.gate_after = clock_now() + REST_AFTER_BLOCKED_GATE;
+}
+
+void bracket_close(struct lane *lane, struct queue *queue, struct bracket *bracket, int64_t now) {
+    INVARIANT(bracket->open);
+    /* Only its own thread can name a per-thread stream. */
+    bool is_own = bracket->kind == SINGLE || PEEK(queue->tally.queue) == queue_id(queue->stream);
+    if (is_own) {
+        bracket->end = timer_record(queue->context, queue->stream);
+    } else if (queue->stream != CU_STREAM_PER_THREAD) {
+        IN_CONTEXT(queue->context->handle);
+        bracket->end = timer_record(queue->context, queue->stream);
+    } else { /* it is charged its prediction unchecked, so this must not become the rule */
+        lane->sampling.owed = most(lane->sampling.owed, SINGLES_AFTER_LOST_BATCH);
+    }
+    if (bracket->gate == GATED)
+        open_gate(lane, bracket);
+    bracket->open = false;
+    bracket->closed_at = now;
+    bill_so_far(lane, bracket, most(bracket->predicted, bracket->debited), now);
+}
+
+void batch_count(struct lane *lane, struct queue *queue, int64_t now) {
+    struct bracket *batch = open_batch_of(queue);
+    uint32_t launches = PEEK(queue->tally.launches);
+    if (!batch || launches == batch->launches)
+        return;
+    int64_t predicted = PEEK(queue->tally.predicted);
+    count_launches(lane, (int64_t)launches - batch->launches, predicted - batch->predicted);
+    batch->launches = launches;
+    batch->predicted = predicted;
+    batch->weight = PEEK(queue->tally.weight);
+    batch->key = PEEK(queue->tally.key);
+    batch->launched_at = now;
+}
+
+void batch_close(struct lane *lane, struct queue *queue, int64_t now) {
+    if (!queue || !open_batch_of(queue))
+        return;
+    POKE(queue->tally.most_launches, 0);
+    batch_count(lane, queue, now);
+    bracket_close(lane, queue, queue->tail, now);
+}
+
+void batches_close(struct lane *lane, int64_t now) {
+    FOR_EACH_QUEUE (queue, lane)
+        batch_close(lane, queue, now);
+}
+
 /* The legacy stream and the blocking ones wait for each other. A late event in one would be a
  * barrier that the program did not ask for, between kernels that may need to run together. */
-void brackets_close_entangled(struct lane *lane, CUstream stream) {
-    for (struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next) {
-        CUstream other = bracket->first.stream;
-        if (bracket->state == BATCH_OPEN && !stream != !other && is_blocking(stream ?: other))
-            bracket_close(bracket, false, clock_now());
-    }
-}
-
-static void close_if_quiet(struct bracket *batch, int64_t now) {
-    uint32_t launches = PEEK(batch->tally.launches);
-    if (launches != batch->launches_seen)
-        batch->quiet_since = now;
-    batch->launches_seen = launches;
-    if (now - batch->quiet_since < IDLE && now - batch->opened_at < OLDEST_BATCH)
-        return;
-    bracket_close(batch, false, now);
-    /* It is charged little but its prediction, so that must not become the rule. */
-    if (!batch->end || launches < FEWEST_WORTH_BATCHING)
-        batch->lane->singles_owed = most(batch->lane->singles_owed, SINGLES_AFTER_PAUSE);
-}
-
-static void settle(struct bracket **link, int64_t now) {
-    struct bracket *bracket = *link;
-    struct lane *lane = bracket->lane;
-    int64_t elapsed, work = timer_measure(bracket, &elapsed, now);
-    if (bracket->permit.brief) {
-        lane->brief.work += work;
-        lane->brief.total += least(work, PEEK(bracket->tally.predicted));
-    } else {
-        lane->turn.work += work;
-        work = turn_own_time(lane, work);
-    }
-    debit(bracket, work, now);
-    __atomic_add_fetch(&tenant.cards[lane->card].busy_ns, work, __ATOMIC_RELAXED);
-    for (struct bracket *later = bracket->behind; later && later->blocked; later = later->behind)
-        later->blocked = false;
-    if (bracket->behind) {
-        bracket->behind->ahead = NULL;
-        int64_t ended_at = most(bracket->began_at + elapsed, bracket->pending_at);
-        bracket->behind->began_at = clamp(ended_at, bracket->behind->opened_at, now);
-    }
-    if (!bracket->stale)
-        lane->idle_since = now;
-    timer_recycle(bracket->first.context, bracket->start);
-    timer_recycle(bracket->first.context, bracket->end);
-    *link = bracket->next;
-    bracket->next = lane->spare;
-    lane->spare = bracket;
-}
-
-static bool is_late(const struct bracket *bracket) {
-    return bracket->pending_at - bracket->began_at >
-           2 * PEEK(bracket->tally.predicted) + LONGEST_NAP;
-}
-
-static bool stands_behind_wait(const struct bracket *bracket) {
-    return bracket->first.after_wait && !bracket->started &&
-           bracket->pending_at - bracket->began_at > IDLE;
-}
-
-static bool has_finished(struct bracket *bracket, int64_t now) {
-    if (bracket->state != CLOSED || bracket->ahead)
-        return false;
-    if (!bracket->end)
-        return now >= bracket->began_at + PEEK(bracket->tally.predicted);
-    if (DRIVER(cuEventQuery, bracket->end) != CUDA_ERROR_NOT_READY)
-        return true;
-    bracket->pending_at = now;
-    if (!bracket->started && (bracket->first.after_wait || is_late(bracket)))
-        bracket->started =
-            !bracket->start || DRIVER(cuEventQuery, bracket->start) != CUDA_ERROR_NOT_READY;
-    for (struct bracket *later = bracket->behind; later; later = later->behind)
-        later->gapless |= later->state == CLOSED;
-    return false;
-}
-
-/* A persistent kernel never ends, and another may be waiting for a launch that we hold back. */
-static void give_up_if_stale(struct bracket *bracket, int64_t now) {
-    struct lane *lane = bracket->lane;
-    int64_t waited = now - bracket->began_at;
-    int64_t patience = least(2 * PEEK(bracket->tally.predicted) + bracket->patience, LAST_PATIENCE);
-    /* With nothing able to run, the turn would only keep the card idle. */
-    if (lane->flight.blocked && stands_behind_wait(bracket))
-        patience = 0;
-    if (bracket->stale || !bracket->began_at || waited < patience)
-        return;
-    const struct bracket *front = bracket;
-    while (front->ahead)
-        front = front->ahead;
-    bool blocked = front->start && DRIVER(cuEventQuery, front->start) == CUDA_ERROR_NOT_READY;
-    lane->idle_since = now;
-    if (!blocked) {
-        lane->forced_at = now;
-        lane->turn.work += bracket->permit.brief ? 0 : waited;
-        debit(bracket, most(waited, bracket->debited), now);
-    }
-    for (patience = 2 * bracket->patience; bracket; bracket = bracket->behind) {
-        bracket->stale = true;
-        bracket->blocked = blocked;
-        bracket->permit.brief |= blocked; /* it will run when it can, whoever has the turn */
-        bracket->patience = least(patience, LAST_PATIENCE);
-    }
-}
-
-void brackets_collect(struct lane *lane, int64_t now) {
-    lane->collected_at = now;
-    for (struct bracket **link = &lane->in_flight, *bracket; (bracket = *link);) {
-        if (bracket->state == BATCH_OPEN)
-            close_if_quiet(bracket, now);
-        if (has_finished(bracket, now)) {
-            settle(link, now);
-        } else {
-            give_up_if_stale(bracket, now);
-            link = &bracket->next;
-        }
-    }
-}
-
-void brackets_survey(struct lane *lane, int64_t now) {
-    struct flight flight = {.next_end = NEVER, .blocked = true};
-    int64_t began_at = now, predicted_in_all = 0;
-    for (const struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next) {
-        if (bracket->stale)
+void batches_close_entangled(struct lane *lane, CUstream stream, int64_t now) {
+    FOR_EACH_QUEUE (other, lane) {
+        if (!other->head || !stream == !other->stream || !other->blocking)
             continue;
-        int64_t predicted = PEEK(bracket->tally.predicted);
-        flight.count++;
-        flight.batch_open |= bracket->state == BATCH_OPEN;
-        flight.weight += PEEK(bracket->tally.weight);
-        predicted_in_all += predicted;
-        if (!bracket->began_at)
-            continue;
-        began_at = least(began_at, bracket->began_at);
-        /* An untimed kernel is most likely short, and one behind a wait may not have begun. */
-        bool in_doubt = !bracket->first.known || (bracket->first.after_wait && !bracket->started);
-        flight.next_end = least(flight.next_end, bracket->began_at + (in_doubt ? 0 : predicted));
-        flight.overdue |= bracket->started && !bracket->permit.forced && is_late(bracket);
-        flight.blocked &= stands_behind_wait(bracket);
-    }
-    flight.blocked &= flight.count > 0;
-    flight.last_end = began_at + predicted_in_all;
-    lane->flight = flight;
-}
-
-void brackets_drop(struct lane *lane, const struct context *context, int64_t now) {
-    for (struct bracket **link = &lane->in_flight, *bracket; (bracket = *link);) {
-        if (bracket->first.context != context) {
-            link = &bracket->next;
-            continue;
-        }
-        POKE(bracket->tally.serial, PEEK(bracket->tally.serial) + 1);
-        POKE(bracket->tally.predicted, most(PEEK(bracket->tally.predicted), bracket->debited));
-        settle(link, now);
+        const struct queue *own = queue_find(lane, queue_id(stream));
+        if (own ? own->blocking : is_blocking(stream))
+            batch_close(lane, other, now);
     }
 }

@@ -1,109 +1,139 @@
-/* A lane is this process's use of one sliced card. Its lock guards all that is declared here. */
+/* A lane is this process's use of one sliced card. Its lock guards all that is declared here.
+ *
+ *   admission.c   holds a launch back for as long as the policy says
+ *   brackets.c    puts events around launches, and debits their predicted time
+ *   progress.c    watches the brackets finish, and sums up what has not
+ *   billing.c     charges a finished bracket what it took, and learns from it
+ *   lane.c        tells the policy the situation, and the neighbours its decision */
 #pragma once
 #include "balance.h"
+#include "lease.h"
+#include "policy/estimate.h"
 #include "slicer.h"
-#include "turn_page.h"
+#include "timer.h"
 
-#define MAX_BRACKETS 256
-/* A pause this long means that the program has nothing more for the card. */
-#define IDLE (200 * MICROSECOND)
-/* How much work may be queued on the card, where it can no longer be held back. */
-#define WINDOW (3 * MILLISECOND)
-/* No driver is known to give a context less time than this before the next one runs. */
-#define SHORTEST_SLICE (500 * MICROSECOND)
+#define MAX_QUEUES 64
+/* A stream holds about 1,000 commands. Past that, recording an event would block, with the lane
+ * locked. */
+#define DEEPEST_QUEUE 960
+/* The longest sleep while there is work to watch. */
 #define LONGEST_NAP (2 * MILLISECOND)
-
-/* The right by which work runs. */
-struct permit {
-    bool burst;  /* beyond the share */
-    bool brief;  /* without the turn */
-    bool forced; /* because earlier work seems to be waiting for it */
-};
+/* Work that is this much later than twice its usual time is no longer waited for. */
+#define PATIENCE (200 * MILLISECOND)
 
 struct launch {
     struct context *context;
     CUstream stream;
-    const void *queue; /* tells streams apart, per-thread ones too */
-    uint64_t key, family;
-    bool known, after_wait;
-    bool loads; /* the function has not run in any shape, so the driver may load it first */
+    struct names names; /* all 0 for the start of a timed section, which launches nothing */
+    /* How well its length is known. The driver may first have to load a new function. */
+    enum { NEW_FUNCTION, NEW_SHAPE, NEW_SEQUENCE, ROUGHLY_TIMED, TIMED } known;
     int64_t typical, weight;
+    bool may_batch;
+    bool forced; /* it goes out of turn, because earlier work seems to be waiting for it */
 };
 
+/* A bracket is OPEN from its first event to its last. Only the last of a queue can be an open
+ * batch. A single is open during its launch alone. */
 struct bracket {
-    struct tally tally; /* first, so that a tally leads to its bracket */
-    enum { BATCH_OPEN, SINGLE_OPEN, CLOSED } state;
-    struct lane *lane;
+    enum { BATCH, SINGLE } kind;
+    bool open;
+    uint16_t serial; /* changes when its record is reused */
     struct launch first;
-    struct permit permit;
-    CUevent start, end;
-    bool batch, failed;
-    bool gapless; /* earlier work kept the stream busy until all of it was launched */
-    bool stale;   /* it has taken so long that nothing waits for it any more */
-    bool blocked; /* stale, because its stream is waiting for something other than our work */
-    bool started; /* its first event has been seen to complete */
-    int64_t patience;
-    int64_t opened_at, closed_at;
-    int64_t began_at;   /* on the card, as far as we can tell; 0 while it is behind other work */
-    int64_t pending_at; /* when it was last seen unfinished */
-    int64_t debited;
-    uint32_t launches_seen;
-    int64_t quiet_since;
-    struct bracket *ahead, *behind; /* in its stream */
+    bool burst;
+    /* Without a start event it begins where the one before it ends. */
+    struct mark start, end;
+    int64_t follows; /* that time, on the card's clock; 0 until it is known */
+    enum { UNGATED, GATED, SPOILT } gate;
+    bool is_sample;   /* it holds one launch, and tells its length */
+    bool after_wait;  /* its first event may stand behind a wait */
+    bool holds_waits; /* so may any of its launches */
+    uint32_t launches;
+    int64_t predicted, weight;
+    uint64_t key;
+    int64_t opened_at, called_at, launched_at, closed_at;
+    int64_t debited, reported; /* so far, to the balance and to the neighbours */
     struct bracket *next;
 };
 
-/* What is in flight, leaving out stale brackets. */
-struct flight {
-    int count;
-    bool batch_open;
-    int64_t weight;
-    int64_t next_end, last_end; /* predicted */
-    bool overdue;
-    bool blocked; /* every stream stands behind a wait */
-};
-
-struct turn {
-    enum { WITHOUT_TURN, WAITING, HOLDING, DRAINING } state;
-    struct vcuda_turn_slot claim;
-    int64_t began_at, ends_at, eligible_at, looked_at, distrust_until;
-    int64_t work, contended; /* in this turn: time charged, and time that a rival waited */
-    /* The neighbours, as last seen. */
-    int holder, rival; /* slots, or -1 */
-    bool owner_present;
-    uint64_t briefs_seen;
-    int64_t briefs_to_deduct;
-    struct turn_page page;
-};
-
-/* A stretch of work without the turn, ended by idleness. */
-struct brief {
-    bool was_short, was_sparse; /* the last turn */
-    int64_t began_at, work, stalled;
-    uint64_t total;
+/* The brackets of one stream, in order. */
+struct queue {
+    struct tally tally; /* first, so that a tally leads to its queue */
+    struct context *context;
+    CUstream stream;
+    bool blocking;   /* it and the legacy stream wait for each other */
+    bool after_wait; /* since its last bracket was opened */
+    struct bracket *head, *tail;
+    /* Of the head. It is BLOCKED behind something other than a kernel, OVERDUE at twice its usual
+     * time, and STUCK once our patience is over. */
+    struct progress {
+        enum { MOVING, OVERDUE, BLOCKED, STUCK } state;
+        bool started;       /* its first event has been reached */
+        int64_t began_at;   /* as far as we can tell */
+        int64_t pending_at; /* when it was last seen unfinished */
+        int64_t ran;        /* its part of the time since it was closed and began */
+    } progress;
 };
 
 struct lane {
     pthread_mutex_t lock;
     int card;
-    int64_t made_at;
     bool launches_block; /* each returns only when its kernel has ended */
+    bool stopped;
+
+    struct situation situation;
+    struct policy policy;
+    struct lease lease;
+    uint16_t published;   /* the state of the last claim */
+    int64_t looked_at;    /* at the turn page */
+    int64_t disturbed_at; /* the last time at which a neighbour can have had work on the card */
+    struct overlap overlap;
+    struct switch_cost switch_cost;
+    uint64_t used;         /* running total of card time without the turn */
+    int64_t switches_owed; /* 0, or below it for switches that were paid ahead */
+    int64_t launched;      /* running total of predicted time */
+    int64_t billed_until, latest_end;
+
     struct waiter *waiters;
+    int host_waits; /* threads that are waiting for the card */
+    int64_t forced_at, throttled_until, throttled;
+
+    struct sampling {
+        int64_t countdown; /* launches until the next sample */
+        int64_t owed;      /* launches to time singly, after a surprise */
+        int64_t at, launches, recent_time, recent_launches;
+        int64_t learning_paid_at, gate_after, closed_early_at;
+        uint64_t chance;
+    } sampling;
+
     pthread_cond_t poller_bell;
     int64_t poller_due; /* 0 if there is no poller */
-    bool stopped;
+    int64_t next_end;   /* predicted, of any queue's head */
     struct context *poller_context;
 
-    struct bracket *in_flight, *spare;
-    int brackets_made;
-    unsigned opened, singles_owed;
-    struct flight flight;
-    int64_t collected_at, launched_at, idle_since, forced_at, throttled_until;
+    int queue_count, bracket_count, brackets_made;
+    struct bracket *spare;
+    struct queue queues[MAX_QUEUES];
     struct bracket brackets[MAX_BRACKETS];
-
-    struct brief brief;
-    struct turn turn;
 };
+
+#define FOR_EACH_QUEUE(each, lane)                                                                 \
+    for (struct queue *each = (lane)->queues; each < (lane)->queues + (lane)->queue_count; each++)
+
+static inline struct bracket *open_batch_of(const struct queue *queue) {
+    return queue->tail && queue->tail->open && queue->tail->kind == BATCH ? queue->tail : NULL;
+}
+
+static inline void leave_lane(struct lane *const *lane) {
+    pthread_mutex_unlock(&(*lane)->lock);
+    launcher.in_lane = false;
+}
+/* Holds the lane to the end of the block, for driver calls that spoil no capture in progress. The
+ * caller has checked that the thread is in no lane yet. */
+#define ENTER_LANE(entered)                                                                        \
+    RELAXED();                                                                                     \
+    __attribute__((cleanup(leave_lane))) struct lane *const lane_to_leave = (entered);             \
+    pthread_mutex_lock(&lane_to_leave->lock);                                                      \
+    launcher.in_lane = true
 
 /* lane.c */
 extern struct lane *lanes[VCUDA_MAX_CARDS];
@@ -112,62 +142,69 @@ static inline struct lane *lane_if_any(int card) {
     return __atomic_load_n(&lanes[card], __ATOMIC_ACQUIRE);
 }
 #define FOR_EACH_LANE(lane)                                                                        \
-    for (int card_ = 0; card_ < VCUDA_MAX_CARDS; card_++)                                          \
+    for (int card_ = 0; card_ < (int)tenant.quota.card_count; card_++)                             \
         for (struct lane *lane = lane_if_any(card_); lane; (lane) = NULL)
 struct lane *lane_of(int card); /* NULL if the host is out of memory */
 void lanes_after_fork(void);
-/* Whether work on any card is taking far longer than it did before. */
+/* Whether work on any card is overdue. */
 bool lanes_overdue(void);
+void lane_look(struct lane *lane, int64_t now);
+/* Brings the situation up to date as far as that needs no call to the driver. */
+void lane_reckon(struct lane *lane, int64_t now);
+/* Brings all of it up to date. */
 void lane_update(struct lane *lane, int64_t now);
-/* How long until work in flight is worth another look. */
-int64_t lane_nap(const struct lane *lane, int64_t now);
-/* Makes sure that the poller looks at the lane in time, since no launch may follow. */
+void lane_publish(struct lane *lane);
+/* Sleeps, with the lock released, until the work in flight is worth another look. */
+void lane_nap(struct lane *lane);
+/* After a change to the work in flight: tells the neighbours, and makes sure that the poller looks
+ * at the lane in time, since no launch may follow. */
 void lane_watch(struct lane *lane, int64_t now);
 
-/* slicer.c: stream captures in progress */
-extern atomic_int captures;
+/* slicer.c */
+extern atomic_int captures; /* in progress */
+struct admission slicer_enter(struct launch launch);
+
+/* sections.c */
+/* Whether the launch is inside a timed section, where it may be neither held back nor timed. */
+bool section_admits(const struct launch *launch);
+void sections_after_fork(void);
 
 /* admission.c: waits, with the lock released, until the launch may go ahead. */
-struct permit admission_wait(struct lane *lane, const struct launch *launch);
+void admission_wait(struct lane *lane, struct launch *launch);
+
+/* sampling.c */
+bool sampling_wants(const struct lane *lane, const struct launch *launch, int64_t now);
+void sampling_taken(struct lane *lane, const struct launch *launch, int64_t now);
+/* Whether a batch may be closed before it is full. That costs two events, so it is rationed. */
+bool sampling_may_close_early(struct lane *lane, int64_t now);
 
 /* brackets.c */
-struct bracket *bracket_open(struct lane *lane, const struct launch *launch, struct permit permit,
-                             bool may_batch);
-void bracket_close(struct bracket *bracket, bool by_owner, int64_t now);
-void brackets_close_batches(struct lane *lane, int64_t now);
-/* Before anything is put into `stream`. */
-void brackets_close_entangled(struct lane *lane, CUstream stream);
-void brackets_collect(struct lane *lane, int64_t now);
-void brackets_survey(struct lane *lane, int64_t now);
-void brackets_drop(struct lane *lane, const struct context *context, int64_t now);
+struct queue *queue_find(struct lane *lane, uintptr_t id);
+/* NULL if all are in use. */
+struct queue *queue_for(struct lane *lane, const struct launch *launch);
+int queue_depth(const struct queue *queue);
+/* NULL if the launch cannot be timed. It has then been charged its prediction. */
+struct bracket *bracket_open(struct lane *lane, struct queue *queue, const struct launch *launch,
+                             bool single);
+void bracket_close(struct lane *lane, struct queue *queue, struct bracket *bracket, int64_t now);
+/* Copies what has joined the queue's open batch into its bracket. */
+void batch_count(struct lane *lane, struct queue *queue, int64_t now);
+void batch_close(struct lane *lane, struct queue *queue, int64_t now);
+void batches_close(struct lane *lane, int64_t now);
+/* Before anything is put into a stream that has no open batch. */
+void batches_close_entangled(struct lane *lane, CUstream stream, int64_t now);
 
-/* timing.c */
-CUevent timer_record(struct context *context, CUstream stream);
-void timer_recycle(struct context *context, CUevent event);
-bool timer_wants_calibration(struct context *context);
-/* Works out a finished bracket's time on the card, and learns from it. Gives the time between its
- * events in `elapsed`. */
-int64_t timer_measure(struct bracket *bracket, int64_t *elapsed, int64_t now);
-void timer_destroy(struct context *context);
+/* progress.c */
+void progress_collect(struct lane *lane, int64_t now);
+void progress_survey(struct lane *lane, int64_t now);
+/* Settles the queue's brackets as they stand. */
+void progress_abandon(struct lane *lane, struct queue *queue, int64_t now);
 
-/* turns.c */
-void turn_init(struct lane *lane);
-void turn_look(struct lane *lane, int64_t now, bool afresh);
-/* Renews the lease, and gives the turn up when it is over or unused. */
-void turn_review(struct lane *lane, int64_t now);
-/* For a holder: whether it may launch more. */
-bool turn_continues(struct lane *lane, int64_t now);
-/* Takes the turn and returns 0, or claims a place and returns how long to sleep on the bell. */
-int64_t turn_contend(struct lane *lane, int64_t now);
-void turn_leave(struct lane *lane, int64_t now);
-/* The part of `time`, measured in a turn, that was not a neighbour's brief work. */
-int64_t turn_own_time(struct lane *lane, int64_t time);
-
-static inline bool turn_is_held(const struct lane *lane) {
-    return lane->turn.state >= HOLDING;
-}
-
-/* brief.c */
-bool brief_permits(struct lane *lane, const struct launch *launch, struct permit *permit,
-                   int64_t now);
-void brief_judge_turn(struct lane *lane, int64_t length, int64_t work, bool ended_idle);
+/* billing.c */
+void bill_so_far(struct lane *lane, struct bracket *bracket, int64_t total, int64_t now);
+/* Tells the holder, through the running total, of work that runs without the turn. */
+void report_so_far(struct lane *lane, struct bracket *bracket, int64_t total);
+/* For the switches to and from a holder, in so much time that was neither ours nor another's. */
+void bill_switches(struct lane *lane, int64_t holders_time, int64_t now);
+/* For a finished head. Returns when its work ended. */
+int64_t bill_finished(struct lane *lane, struct queue *queue, int64_t now);

@@ -1,163 +1,246 @@
+/* What the hooks call. */
 #include "lane.h"
 #include "memory/contexts.h"
 
 /* An untimed kernel could be of any length. At this weight, three may be in flight. */
-#define UNKNOWN_WEIGHT (1250 * MICROSECOND)
+#define NEW_FUNCTION_WEIGHT (1250 * MICROSECOND)
 #define NEW_SHAPE_WEIGHT (100 * MICROSECOND)
 #define LONGEST_LEAVING SECOND
 
-THREAD_LOCAL struct open_batch open_batch;
-static THREAD_LOCAL struct lane *last_lane;
+THREAD_LOCAL struct launcher launcher;
 bool slicer_off;
 atomic_int captures;
 
-static struct launch describe(struct context *context, CUstream stream, const void *what,
-                              uint64_t shape) {
-    uint64_t key = cost_key(what, shape), family = cost_key(what, ANY_SHAPE);
-    const struct cost *known = cost_find(key), *cost = known ?: cost_find(family);
-    const void *queue = stream ? (const void *)stream : context;
-    /* A thread has a stream of its own in each context. */
-    if (stream == CU_STREAM_PER_THREAD)
-        queue = (const char *)&open_batch + context->card;
-    return (struct launch){.context = context,
-                           .stream = stream,
-                           .queue = queue,
-                           .key = key,
-                           .family = family,
-                           .known = known != NULL,
-                           .after_wait = open_batch.after_wait,
-                           .loads = !cost,
-                           .typical = cost ? PEEK(cost->typical) : UNKNOWN_WEIGHT,
-                           .weight = cost ? most(PEEK(cost->weight), known ? 0 : NEW_SHAPE_WEIGHT)
-                                          : UNKNOWN_WEIGHT};
+static void predict(struct launch *launch) {
+    if (!launch->names.in_sequence)
+        return;
+    const struct cost *cost = cost_find(launch->names.in_sequence);
+    launch->known = cost_is_settled(cost) ? TIMED : cost ? ROUGHLY_TIMED : NEW_SEQUENCE;
+    if (!cost && !(cost = cost_find(launch->names.shaped)))
+        launch->known = (cost = cost_find(launch->names.function)) ? NEW_SHAPE : NEW_FUNCTION;
+    launch->typical = cost ? PEEK(cost->typical) : 0;
+    launch->weight = cost ? PEEK(cost->weight) : NEW_FUNCTION_WEIGHT;
+    if (launch->known == NEW_SHAPE)
+        launch->weight = most(launch->weight, NEW_SHAPE_WEIGHT);
 }
 
-/* The caller holds last_lane's lock. */
-static void close_own_batch(int64_t now) {
-    if (open_batch.tally && PEEK(open_batch.tally->serial) == open_batch.serial)
-        bracket_close((struct bracket *)open_batch.tally, true, now);
-    open_batch.tally = NULL;
+static bool needs_own_bracket(const struct launch *launch) {
+    return launch->known == NEW_FUNCTION || !launch->may_batch || launch->forced || captures;
 }
 
-void slicer_close_batch(void) {
+/* The open batch has been admitted already, so joining it needs no decision. */
+static bool joins(struct lane *lane, struct queue *queue, const struct launch *launch,
+                  bool in_section, int64_t now) {
+    if (!queue || !open_batch_of(queue) || needs_own_bracket(launch))
+        return false;
+    if (!in_section &&
+        (!tally_has_room(&queue->tally, launch->weight) || sampling_wants(lane, launch, now)))
+        return false;
+    lane_reckon(lane, now);
+    if (launch->names.in_sequence)
+        tally_add(&queue->tally, launch->names.in_sequence, launch->typical, launch->weight);
+    launcher.tally = &queue->tally;
+    return true;
+}
+
+static struct admission enter_lane(struct lane *lane, struct launch *launch) {
+    ENTER_LANE(lane);
     int64_t now = clock_now();
-    HOLD(&last_lane->lock);
-    close_own_batch(now);
+    predict(launch);
+    bool in_section = section_admits(launch);
+    struct queue *queue = queue_find(lane, queue_id(launch->stream));
+    if (joins(lane, queue, launch, in_section, now))
+        return (struct admission){0};
+    batch_close(lane, queue, now);
+    if (in_section)
+        lane_update(lane, now);
+    else
+        admission_wait(lane, launch);
+    if (!launch->context->handle || lane->stopped)
+        return (struct admission){
+            0}; /* another thread has destroyed it, or is ending the process */
+
+    now = clock_now();
+    predict(launch); /* it may have been timed meanwhile */
+    queue = queue_for(lane, launch);
+    batch_close(lane, queue, now); /* another thread may have opened one */
+    batches_close_entangled(lane, launch->stream, now);
+    bool sampled =
+        !in_section && (launch->weight >= BATCH_WEIGHT || sampling_wants(lane, launch, now));
+    bool single = launch->names.in_sequence && (sampled || needs_own_bracket(launch));
+    if (single)
+        sampling_taken(lane, launch, now);
+    else if (!launch->names.in_sequence && captures)
+        return (struct admission){0};
+    else if (!launch->names.in_sequence)
+        launcher.section_ends_batch = sampled;
+    struct bracket *bracket = bracket_open(lane, queue, launch, single);
+    lane_watch(lane, clock_now());
+    launcher.tally = bracket ? &queue->tally : NULL;
+    if (!bracket || !single)
+        return (struct admission){0};
+    return (struct admission){.single = bracket, .serial = bracket->serial, .card = lane->card};
+}
+
+struct admission slicer_enter(struct launch launch) {
+    if (launcher.in_lane || stream_is_capturing(launch.stream))
+        return (struct admission){0};
+    CUresult found = context_of_stream(launch.stream, &launch.context);
+    if (found) /* other errors are the driver's to report */
+        return (struct admission){.refusal = found == CUDA_ERROR_NOT_PERMITTED ? found : 0};
+    if (!is_sliced(launch.context->card))
+        return (struct admission){0};
+    struct lane *lane = lane_of(launch.context->card);
+    if (!lane)
+        return (struct admission){.refusal = CUDA_ERROR_OUT_OF_MEMORY};
+    if (!launch.stream || launch.stream == CU_STREAM_PER_THREAD)
+        launcher.context = launch.context->handle;
+    launcher.tally = NULL;
+    launcher.lane = lane;
+    launcher.has_waited = false;
+    return enter_lane(lane, &launch);
 }
 
 struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
                                      bool may_batch) {
-    /* A batch that is still open proves that no capture has begun, and which context this is. */
-    bool continues = open_batch.tally && open_batch.stream == stream &&
-                     PEEK(open_batch.tally->serial) == open_batch.serial;
-    RELAXED();
-    if (!continues && stream_is_capturing(stream))
+    uint64_t shaped = cost_key((uintptr_t)what, shape);
+    const struct names names = {cost_key(shaped, launcher.shaped), shaped,
+                                cost_key((uintptr_t)what, UINT64_MAX), shape, launcher.shape};
+    launcher.shaped = shaped;
+    launcher.shape = shape;
+    /* The thread may only have changed streams. After a wait the lane needs to know the time. */
+    struct queue *queue = launcher.lane ? queue_find(launcher.lane, queue_id(stream)) : NULL;
+    if (queue && may_batch && !launcher.has_waited &&
+        tally_join(&queue->tally, names.in_sequence)) {
+        launcher.tally = &queue->tally;
         return (struct admission){0};
-    struct context *context;
-    CUresult found = context_of_stream(stream, &context);
-    if (found) /* other errors are the driver's to report */
-        return (struct admission){.refusal = found == CUDA_ERROR_NOT_PERMITTED ? found : 0};
-    struct lane *lane = is_sliced(context->card) ? lane_of(context->card) : NULL;
-    if (lane != last_lane)
-        slicer_end_batch();
-    if (!lane)
-        return (struct admission){.refusal =
-                                      is_sliced(context->card) ? CUDA_ERROR_OUT_OF_MEMORY : 0};
-    last_lane = lane;
-    HOLD(&lane->lock);
-    close_own_batch(clock_now());
-    struct launch launch = describe(context, stream, what, shape);
-    struct permit permit = admission_wait(lane, &launch);
-    launch = describe(context, stream, what, shape); /* it may have been timed meanwhile */
-    open_batch.after_wait = false;
-    brackets_close_entangled(lane, stream);
-    struct bracket *bracket =
-        context->handle ? bracket_open(lane, &launch, permit, may_batch) : NULL;
-    if (!bracket)
-        return (struct admission){0};
-    uint32_t serial = PEEK(bracket->tally.serial);
-    lane_watch(lane, bracket->opened_at); /* a launch may block, and the lease must not lapse */
-    if (!bracket->batch)
-        return (struct admission){.single = &bracket->tally, .serial = serial, .card = lane->card};
-    open_batch = (struct open_batch){&bracket->tally, serial, stream, context->handle, false};
-    return (struct admission){0};
+    }
+    return slicer_enter((struct launch){.stream = stream, .names = names, .may_batch = may_batch});
 }
 
 void slicer_close_single(struct admission admission, CUresult result) {
     int64_t now = clock_now();
-    struct bracket *bracket = (struct bracket *)admission.single;
+    struct bracket *bracket = admission.single;
     struct lane *lane = lane_if_any(admission.card);
-    HOLD(&lane->lock);
-    if ((uint16_t)PEEK(bracket->tally.serial) != admission.serial)
-        return; /* another thread has destroyed the context */
-    bracket->failed = result != CUDA_SUCCESS;
-    bracket_close(bracket, true, now);
+    ENTER_LANE(lane);
+    FOR_EACH_QUEUE (queue, lane) {
+        for (struct bracket *each = queue->head; each; each = each->next) {
+            /* It is not there if another thread has destroyed the context. */
+            if (each != bracket || bracket->serial != admission.serial)
+                continue;
+            bracket_close(lane, queue, bracket, now);
+            bracket->gate = result ? SPOILT : bracket->gate;
+            if (queue->head == bracket)
+                queue->progress = (struct progress){.began_at = now};
+        }
+    }
     lane_watch(lane, now);
 }
 
+void slicer_end_batch(void) {
+    struct queue *queue = (struct queue *)launcher.tally;
+    if (queue && !launcher.in_lane && PEEK(queue->tally.queue) == queue_id(CU_STREAM_PER_THREAD)) {
+        ENTER_LANE(launcher.lane);
+        batch_close(launcher.lane, queue, clock_now());
+    }
+    launcher.context = NULL;
+}
+
 void slicer_stream_waits(CUstream stream) {
-    slicer_end_batch();
-    open_batch.after_wait = true;
+    launcher.section = 0; /* the event was for ordering, not for timing */
+    if (launcher.in_lane)
+        return;
     FOR_EACH_LANE (lane) {
-        HOLD(&lane->lock);
-        brackets_close_entangled(lane, stream);
+        ENTER_LANE(lane);
+        int64_t now = clock_now();
+        struct queue *queue = queue_find(lane, queue_id(stream));
+        if (queue && open_batch_of(queue) && !sampling_may_close_early(lane, now)) {
+            queue->tail->holds_waits = true;
+            continue;
+        }
+        batch_close(lane, queue, now);
+        batches_close_entangled(lane, stream, now);
+        FOR_EACH_QUEUE (each, lane)
+            each->after_wait |= each == queue || (!queue && each->stream == stream);
     }
 }
 
-void slicer_synchronized(void) {
-    if (!last_lane || PEEK(slicer_off))
-        return;
-    RELAXED();
-    HOLD(&last_lane->lock);
+struct lane *slicer_host_waits(void) {
+    struct lane *lane = launcher.lane;
+    launcher.section = 0;
+    if (!lane || PEEK(slicer_off) || launcher.in_lane)
+        return NULL;
+    ENTER_LANE(lane);
     int64_t now = clock_now();
-    lane_update(last_lane, now);
-    lane_watch(last_lane, now);
+    struct queue *queue = (struct queue *)launcher.tally;
+    if (queue && open_batch_of(queue) && sampling_may_close_early(lane, now))
+        batch_close(lane, queue, now);
+    lane_reckon(lane, now);
+    lane->host_waits++;
+    return lane;
+}
+
+void slicer_host_waited(struct lane *lane) {
+    if (!lane)
+        return;
+    launcher.tally = NULL;
+    launcher.has_waited = true;
+    ENTER_LANE(lane);
+    int64_t now = clock_now();
+    lane_update(lane, now);
+    lane->host_waits--;
+    struct situation *s = &lane->situation;
+    pace_caught_up(&s->pace, s->backlog.left, s->account.share);
+    lane_watch(lane, now);
 }
 
 void slicer_leave_stream(CUstream stream) {
+    if (launcher.in_lane)
+        return;
     FOR_EACH_LANE (lane) {
-        HOLD(&lane->lock);
-        for (struct bracket *bracket = lane->in_flight; bracket; bracket = bracket->next)
-            if (bracket->state == BATCH_OPEN && bracket->first.stream == stream)
-                bracket_close(bracket, false, clock_now());
+        ENTER_LANE(lane);
+        struct queue *queue = queue_find(lane, (uintptr_t)stream);
+        if (!queue)
+            continue;
+        batch_close(lane, queue, clock_now());
+        POKE(queue->tally.queue, 0); /* the handle may come back as another stream's */
     }
 }
 
-static bool has_work(const struct lane *lane, const struct context *context) {
-    const struct bracket *bracket = lane->in_flight;
-    while (bracket && (bracket->first.context != context || bracket->stale))
-        bracket = bracket->next;
-    return bracket != NULL;
+static bool has_moving_work(struct lane *lane, const struct context *context) {
+    FOR_EACH_QUEUE (queue, lane)
+        if (queue->head && queue->context == context && queue->progress.state <= OVERDUE)
+            return true;
+    return false;
 }
 
 void slicer_leave_context(struct context *context) {
     slicer_end_batch();
     struct lane *lane = lane_if_any(context->card);
-    if (!lane)
+    if (!lane || launcher.in_lane)
         return;
-    RELAXED();
-    HOLD(&lane->lock);
-    int64_t now = clock_now(), deadline = now + LONGEST_LEAVING;
-    brackets_close_batches(lane, now);
-    for (lane_update(lane, now); has_work(lane, context) && now < deadline;
-         lane_update(lane, now)) {
-        int64_t nap = lane_nap(lane, now);
-        pthread_mutex_unlock(&lane->lock);
-        sleep_for(nap);
-        pthread_mutex_lock(&lane->lock);
-        now = clock_now();
-    }
-    brackets_drop(lane, context, now);
+    ENTER_LANE(lane);
+    int64_t deadline = clock_now() + LONGEST_LEAVING;
+    batches_close(lane, clock_now());
+    for (lane_update(lane, clock_now());
+         has_moving_work(lane, context) && lane->situation.now < deadline;
+         lane_update(lane, clock_now()))
+        lane_nap(lane);
+    FOR_EACH_QUEUE (queue, lane)
+        if (queue->context == context)
+            progress_abandon(lane, queue, clock_now());
     timer_destroy(context);
     lane->poller_context = NULL;
+    lane_watch(lane, clock_now());
 }
 
 void slicer_capture_begins(void) {
     captures++;
-    slicer_end_batch();
+    if (launcher.in_lane)
+        return;
     FOR_EACH_LANE (lane) {
-        HOLD(&lane->lock);
-        brackets_close_batches(lane, clock_now());
+        ENTER_LANE(lane);
+        batches_close(lane, clock_now());
     }
 }
 
@@ -175,18 +258,20 @@ void slicer_follow_quota(void) {
 /* The poller must be out of the driver before the driver's own exit handlers run. */
 void slicer_stop(void) {
     FOR_EACH_LANE (lane) {
+        lease_open_gate(&lane->lease);
         if (!lock_within(&lane->lock, SECOND))
             continue;
         lane->stopped = true;
-        turn_leave(lane, clock_now());
+        lane->policy = policy_at_start();
+        lane_publish(lane);
         pthread_mutex_unlock(&lane->lock);
     }
 }
 
 void slicer_after_fork(void) {
-    open_batch = (struct open_batch){0};
-    last_lane = NULL;
+    launcher = (struct launcher){0};
     slicer_off = false; /* until the child has joined, and follows the quota itself */
     captures = 0;
     lanes_after_fork();
+    sections_after_fork();
 }

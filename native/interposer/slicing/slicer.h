@@ -1,71 +1,105 @@
 /* Time slicing, as the hooks see it. docs/time-slicing.md explains the method.
  *
- * Work is timed in brackets: two events around one long launch, or around a batch of short ones. A
- * launch that joins its thread's open batch costs a few loads and stores. Any other is admitted by
+ * Work is timed in brackets: two events around one launch, or around a batch of short ones. A
+ * launch that joins its stream's open batch costs a few loads and stores. Any other is admitted by
  * its card's lane, which may hold it back. */
 #pragma once
 #include "costs.h"
 #include "monitor.h"
 
-#define LONGEST_BATCHED (250 * MICROSECOND)
+/* A batch is full at this weight, and a heavier launch has a bracket to itself. */
 #define BATCH_WEIGHT MILLISECOND
-#define BATCH_LAUNCHES 128
 
 struct context;
+struct lane;
 
-/* The part of a bracket that its thread updates without the lane's lock. */
+/* What has joined a stream's open batch. Threads update it without the lane's lock: a launch that
+ * is lost in a race goes uncounted, and the batch's events still bound its charge. */
 struct tally {
-    uint32_t serial; /* changes when the bracket is closed */
-    uint32_t launches;
+    uintptr_t queue;                  /* as queue_id gives it */
+    uint32_t launches, most_launches; /* the second is 0 while no launch may join */
     int64_t predicted, weight;
-    uint64_t key; /* 0 once a batch holds different kernels */
+    uint64_t key; /* 0 once it holds different kernels */
 };
 
-extern THREAD_LOCAL struct open_batch {
-    struct tally *tally;
-    uint32_t serial;
-    CUstream stream;
-    CUcontext context;
-    bool after_wait; /* since its last launch, the thread has told a stream to wait */
-} open_batch;
+/* One launch's names in the table of costs, the most exact first. */
+struct names {
+    uint64_t in_sequence, shaped, function;
+    uint64_t shape, shape_before;
+};
+
+extern THREAD_LOCAL struct launcher {
+    struct tally *tally; /* the last that it joined */
+    struct lane *lane;
+    CUcontext context;      /* the current one, or NULL if that must be asked */
+    uint64_t shaped, shape; /* of its last launch */
+    bool in_lane; /* it holds a lane's lock, so a hook that it reaches is a profiler's callback */
+    bool has_waited; /* for the card, since its last launch */
+    int64_t section; /* what its timed section may still launch; 0 outside one */
+    bool section_ends_batch;
+    int64_t section_launched_at;
+} launcher;
 
 /* No card of the tenant is sliced. */
 extern bool slicer_off;
 
 struct admission {
-    struct tally *single; /* a bracket to close after the launch */
+    struct bracket *single; /* to close after the launch */
     uint16_t serial, card;
     CUresult refusal;
 };
 
+static inline uint64_t shape_of(uint64_t x, uint64_t y, uint64_t z, uint64_t threads) {
+    return x ^ y << 24 ^ z << 40 ^ threads << 53;
+}
+
+/* Tells streams apart. Each context has a legacy stream, and one for each thread. */
+static inline uintptr_t queue_id(CUstream stream) {
+    if (stream == CU_STREAM_PER_THREAD)
+        return (uintptr_t)launcher.context ^ __builtin_bswap64((uintptr_t)&launcher);
+    return stream ? (uintptr_t)stream : (uintptr_t)launcher.context;
+}
+
+static inline bool tally_has_room(const struct tally *tally, int64_t weight) {
+    return PEEK(tally->launches) < PEEK(tally->most_launches) &&
+           PEEK(tally->weight) < BATCH_WEIGHT && weight < BATCH_WEIGHT;
+}
+
+static inline void tally_add(struct tally *tally, uint64_t key, int64_t typical, int64_t weight) {
+    uint32_t launches = PEEK(tally->launches);
+    POKE(tally->launches, launches + 1);
+    POKE(tally->predicted, PEEK(tally->predicted) + typical);
+    POKE(tally->weight, PEEK(tally->weight) + weight);
+    if (PEEK(tally->key) != key)
+        POKE(tally->key, launches ? 0 : key);
+}
+
+static inline bool tally_join(struct tally *tally, uint64_t key) {
+    const struct cost *cost = cost_find(key);
+    if (!cost_is_settled(cost) || !tally_has_room(tally, PEEK(cost->weight)))
+        return false;
+    tally_add(tally, key, PEEK(cost->typical), PEEK(cost->weight));
+    return true;
+}
+
 struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
                                      bool may_batch);
 void slicer_close_single(struct admission admission, CUresult result);
-void slicer_close_batch(void);
-
-static inline bool slicer_join_batch(CUstream stream, uint64_t key) {
-    struct tally *tally = open_batch.tally;
-    if (!tally || open_batch.stream != stream || PEEK(tally->serial) != open_batch.serial)
-        return false;
-    const struct cost *cost = cost_find(key);
-    if (!cost || PEEK(cost->weight) > LONGEST_BATCHED || PEEK(tally->weight) >= BATCH_WEIGHT ||
-        PEEK(tally->launches) >= BATCH_LAUNCHES)
-        return false;
-    POKE(tally->launches, PEEK(tally->launches) + 1);
-    POKE(tally->predicted, PEEK(tally->predicted) + PEEK(cost->typical));
-    POKE(tally->weight, PEEK(tally->weight) + PEEK(cost->weight));
-    if (PEEK(tally->key) != key)
-        POKE(tally->key, 0);
-    return true;
-}
 
 /* Returns when the launch may go ahead. `stream` is as plain_stream gives it, and `what` is a
  * function, a graph, or NULL for a copy. */
 static inline struct admission slicer_admit(CUstream stream, const void *what, uint64_t shape) {
     monitor_notice();
-    if (slicer_join_batch(stream, cost_key(what, shape)) || PEEK(slicer_off))
+    struct tally *tally = launcher.tally;
+    uint64_t shaped = cost_key((uintptr_t)what, shape);
+    if (tally && PEEK(tally->queue) == queue_id(stream) &&
+        tally_join(tally, cost_key(shaped, launcher.shaped))) {
+        launcher.shaped = shaped;
+        launcher.shape = shape;
         return (struct admission){0};
-    return slicer_admit_slowly(stream, what, shape, true);
+    }
+    return PEEK(slicer_off) ? (struct admission){0}
+                            : slicer_admit_slowly(stream, what, shape, true);
 }
 
 static inline void slicer_launched(struct admission admission, CUresult result) {
@@ -73,17 +107,20 @@ static inline void slicer_launched(struct admission admission, CUresult result) 
         slicer_close_single(admission, result);
 }
 
-/* What this thread does next in the stream is not work on the card. */
-static inline void slicer_end_batch(void) {
-    if (open_batch.tally)
-        slicer_close_batch();
-}
-
-/* The same, and what is launched next may stand behind it for a long time. */
+/* Another context is about to become current in this thread. */
+void slicer_end_batch(void);
+/* What is launched next in the stream may stand behind a wait, a copy or a callback. */
 void slicer_stream_waits(CUstream stream);
+/* Around a call in which the thread waits for the card. The first gives the second's argument. */
+struct lane *slicer_host_waits(void);
+void slicer_host_waited(struct lane *lane);
 
-/* This thread has waited for the card, so there is probably work to settle. */
-void slicer_synchronized(void);
+/* sections.c: the program's own events */
+void slicer_event_made(CUevent event, unsigned flags);
+/* Before the program records an event. If it returns true, call the second after that. */
+bool slicer_event_comes(CUevent event, CUstream stream);
+void slicer_section_ended(void);
+
 void slicer_leave_stream(CUstream stream);
 /* Settles the context's work and destroys our events, which must not outlive it. */
 void slicer_leave_context(struct context *context);

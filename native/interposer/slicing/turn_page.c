@@ -51,13 +51,6 @@ void turn_page_write(const struct turn_page *page, struct vcuda_turn_slot own) {
                 sizeof own - sizeof own.bell, page->slot * sizeof own + sizeof own.bell);
 }
 
-bool turn_page_is_live(const struct turn_page *page, int slot, int64_t now) {
-    const struct vcuda_turn_slot *claim = &page->slots[slot];
-    /* `now` may be a little stale, as when the reader was preempted. */
-    return slot != page->slot && claim->state != VCUDA_TURN_IDLE && claim->expires_at > now &&
-           claim->expires_at <= now + 4 * LEASE;
-}
-
 void turn_page_ring(const struct turn_page *page, int slot) {
     if (page->bells)
         syscall(SYS_futex, &page->bells[slot].bell, FUTEX_WAKE_OP, 1, 0, &page->bells[slot].bell,

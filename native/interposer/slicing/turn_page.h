@@ -3,9 +3,6 @@
 #pragma once
 #include "tenant.h"
 
-/* How long a holder that is killed, stopped or frozen keeps the card from its neighbours. */
-#define LEASE (50 * MILLISECOND)
-
 struct turn_page {
     int file, slot; /* -1 if the page cannot be used */
     struct vcuda_turn_slot *bells;
@@ -16,8 +13,6 @@ struct turn_page {
 void turn_page_open(struct turn_page *page, int card);
 void turn_page_read(struct turn_page *page);
 void turn_page_write(const struct turn_page *page, struct vcuda_turn_slot own);
-/* Whether another process has a claim in this slot that has not lapsed. */
-bool turn_page_is_live(const struct turn_page *page, int slot, int64_t now);
 void turn_page_ring(const struct turn_page *page, int slot);
 /* Our bell as last read, and a sleep that ends once it has changed from that. */
 uint32_t turn_page_bell(const struct turn_page *page);

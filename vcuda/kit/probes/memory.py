@@ -1,8 +1,10 @@
 """Memory as the driver hands it out, and as NVML tells of it."""
 
 import ctypes
+import fcntl
 import functools
 import os
+import struct
 
 import pynvml
 
@@ -42,14 +44,20 @@ def give_back() -> None:
     _driver().call("cuDeviceGraphMemTrim", 0)
 
 
-def exported_inodes() -> list[tuple[int, int]]:
-    """The device and inode of the descriptors of two separate allocations."""
+def exports() -> dict[str, object]:
+    """The device and inode of the descriptors of two separate allocations, and whether they take
+    the lock by which the library tells apart those that share an inode."""
     properties, files = routes.allocation_properties(0, _POSIX_DESCRIPTOR), []
     for _ in range(2):
         handle = _driver().get("cuMemCreate", 2 * MIB, properties, 0)
         descriptor = _driver().get("cuMemExportToShareableHandle", handle, _POSIX_DESCRIPTOR, 0)
         files.append(os.fstat(descriptor))
-    return [(file.st_dev, file.st_ino) for file in files]
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqq", fcntl.F_RDLCK, 0, 1, 1, 0))
+        takes_locks = True
+    except OSError:
+        takes_locks = False
+    return {"inodes": [(file.st_dev, file.st_ino) for file in files], "takes_locks": takes_locks}
 
 
 @functools.cache

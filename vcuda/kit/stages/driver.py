@@ -162,7 +162,7 @@ def context_charge(lab: Lab) -> None:
 def exports(lab: Lab) -> None:
     process = lab.start()
     process.call(memory.make_context)
-    lab.record(inodes=process.call(memory.exported_inodes))
+    lab.record(**process.call(memory.exports))
 
 
 def look_ups(lab: Lab) -> None:

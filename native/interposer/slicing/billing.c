@@ -1,0 +1,132 @@
+/* Charging a finished bracket what it took, and learning from it. */
+#include "lane.h"
+
+#define SINGLES_AFTER_SURPRISE 128
+/* What a kernel is taken to cost if it ended only because we let the one that it awaited go. */
+#define WAITING_KERNEL (250 * MICROSECOND)
+
+void bill_so_far(struct lane *lane, struct bracket *bracket, int64_t total, int64_t now) {
+    balance_charge(lane->card, total - bracket->debited, bracket->burst, now);
+    bracket->debited = total;
+}
+
+void bill_switches(struct lane *lane, int64_t holders_time, int64_t now) {
+    int64_t owed = lane->switches_owed + switches_owed(&lane->situation.neighbours, holders_time);
+    /* Work is reported in lumps, and may be taken off before its time has been counted. */
+    lane->switches_owed = clamp(owed, -LONGEST_SLICE, 0);
+    if (owed <= 0)
+        return;
+    balance_charge(lane->card, owed, lane->policy.burst, now);
+    __atomic_add_fetch(&tenant.cards[lane->card].busy_ns, owed, __ATOMIC_RELAXED);
+    lane->used += owed;
+}
+
+void report_so_far(struct lane *lane, struct bracket *bracket, int64_t total) {
+    int64_t more = most(total - bracket->reported, 0);
+    bracket->reported += more;
+    if (policy_holds_turn(&lane->policy))
+        return;
+    lane->used += more;
+    lane->switches_owed -= switches_owed(&lane->situation.neighbours, more);
+}
+
+/* The stream can have stood empty only while the host was still adding to the bracket. */
+static int64_t longest_gap(const struct lane *lane, const struct bracket *bracket,
+                           int64_t started_at) {
+    if (bracket->holds_waits)
+        return NEVER / 2;
+    if (bracket->gate == GATED)
+        return 0;
+    int64_t queued_at = bracket->closed_at;
+    /* A launch can also block while its kernel runs, so only loading explains a slow one. */
+    if (bracket->is_sample && (bracket->first.known != NEW_FUNCTION || lane->launches_block))
+        queued_at = least(queued_at, bracket->called_at + LATENCY);
+    return clamp(queued_at + LATENCY - started_at, 0, most(queued_at - bracket->opened_at, 0));
+}
+
+static struct reading reading_of(const struct lane *lane, const struct bracket *bracket,
+                                 int64_t started_at, int64_t elapsed) {
+    struct reading reading = {
+        .elapsed = most(elapsed, 0),
+        .gap = longest_gap(lane, bracket, started_at),
+        .predicted = bracket->predicted,
+        .single = bracket->is_sample,
+        .known = bracket->kind == BATCH || bracket->first.known >= ROUGHLY_TIMED,
+        .disturbed = started_at < lane->disturbed_at,
+        .in_turn = policy_holds_turn(&lane->policy),
+    };
+    if (reading.in_turn && reading.disturbed && !bracket->after_wait)
+        reading.waited = most(started_at - most(lane->latest_end, bracket->opened_at), 0);
+    return reading;
+}
+
+static void learn(struct lane *lane, const struct bracket *bracket, struct estimate found,
+                  int64_t now) {
+    const struct names *names = &bracket->first.names;
+    bool surprise = found.work > 2 * bracket->predicted + MILLISECOND;
+    bool waited = surprise && lane->forced_at > bracket->closed_at &&
+                  now - lane->forced_at < LONGEST_NAP + MILLISECOND;
+    if (bracket->gate == SPOILT || !bracket->key) {
+        lane->sampling.owed = surprise ? SINGLES_AFTER_SURPRISE : lane->sampling.owed;
+    } else if (waited) {
+        cost_set(bracket->key, WAITING_KERNEL);
+    } else if (bracket->is_sample && bracket->first.known != NEW_FUNCTION) {
+        cost_learn(bracket->key, found.length, found.exact, now);
+    } else if (surprise && bracket->kind == BATCH) {
+        cost_learn(bracket->key, found.work / bracket->launches, found.exact, now);
+    }
+    if (bracket->kind == SINGLE && bracket->gate != SPOILT) {
+        cost_learn(names->shaped, waited ? WAITING_KERNEL : found.length, found.exact, now);
+        cost_learn(names->function, waited ? WAITING_KERNEL : found.length, found.exact, now);
+    }
+}
+
+/* Streams run side by side, so together they are charged no more than the time that has passed.
+ * A holder that keeps a rival waiting is charged all of that, its switch and its gaps included. */
+static int64_t within_time_passed(struct lane *lane, const struct queue *queue, int64_t started_at,
+                                  int64_t ended_at, struct estimate found) {
+    bool keeps_waiting = policy_holds_turn(&lane->policy) && lane->situation.neighbours.rival.state;
+    int64_t busy_since = keeps_waiting ? least(started_at, lane->policy.since) : started_at;
+    FOR_EACH_QUEUE (other, lane)
+        if (other != queue && other->head && other->progress.state <= OVERDUE)
+            busy_since = least(busy_since, other->progress.began_at);
+    lane->billed_until = most(lane->billed_until, busy_since);
+    lane->latest_end = most(lane->latest_end, ended_at);
+    int64_t passed = most(lane->latest_end - lane->billed_until, 0);
+    int64_t room = most(passed - found.others, 0);
+    int64_t work = keeps_waiting ? room : least(found.work, room);
+    lane->billed_until += least(work + found.others, passed);
+    return work;
+}
+
+int64_t bill_finished(struct lane *lane, struct queue *queue, int64_t now) {
+    struct bracket *bracket = queue->head;
+    struct context *context = queue->context;
+    int64_t start =
+        bracket->start.event ? timer_read(context, &bracket->start, 0) : bracket->follows;
+    int64_t end = timer_read(context, &bracket->end, queue->progress.pending_at);
+    if (bracket->next)
+        bracket->next->follows = end;
+    int64_t work = bracket->predicted, ended_at = now;
+    if (start && end && bracket->kind == SINGLE && !bracket->launches) {
+        timer_calibrate(context, end - start);
+    } else if (start && end) {
+        int64_t started_at = timer_host_time(context, start);
+        const struct reading reading =
+            reading_of(lane, bracket, started_at, end - start - timer_overhead(context));
+        struct estimate found = estimate(&reading, &lane->overlap, &lane->switch_cost);
+        learn(lane, bracket, found, now);
+        ended_at = timer_host_time(context, end);
+        /* Neighbours fill the gaps of a process without the turn, which takes none of its time. */
+        found.others = reading.in_turn ? found.others : 0;
+        work = within_time_passed(lane, queue, started_at - reading.waited, ended_at, found);
+        /* The event that closes a quiet batch can come long after the batch's work. */
+        if (bracket->launched_at < bracket->closed_at && bracket->kind == BATCH)
+            ended_at =
+                least(ended_at, most(bracket->launched_at, started_at + found.work + found.others));
+    }
+    bill_so_far(lane, bracket, work, now);
+    __atomic_add_fetch(&tenant.cards[lane->card].busy_ns, work, __ATOMIC_RELAXED);
+    report_so_far(lane, bracket, work);
+    return ended_at;
+}

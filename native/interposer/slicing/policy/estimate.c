@@ -1,0 +1,137 @@
+#include "estimate.h"
+
+/* 40 microseconds against a slice of 2 ms, until it has been measured. */
+#define USUAL_SWITCH_COST (20 * SWITCH_COST_UNIT)
+#define SWITCH_COST_UNIT (1.0 / 1024)
+#define MOST_SWITCH_UNITS (UINT16_MAX >> VCUDA_TURN_SWITCH_SHIFT)
+#define EVIDENCE_KEPT (8 * ENOUGH_ALONE)
+
+struct switch_cost switch_cost_at_start(void) {
+    return (struct switch_cost){.value = USUAL_SWITCH_COST};
+}
+
+static double cost_given_by(const struct vcuda_turn_slot *holder) {
+    int units = holder->state >> VCUDA_TURN_SWITCH_SHIFT;
+    return units ? units * SWITCH_COST_UNIT : USUAL_SWITCH_COST;
+}
+
+void switch_cost_hear(struct switch_cost *cost, const struct vcuda_turn_slot *holder) {
+    double heard = cost_given_by(holder);
+    if (!cost->evidence && heard != USUAL_SWITCH_COST && heard != cost->value)
+        *cost = (struct switch_cost){
+            .value = heard, .all_disturbed = cost->all_disturbed, .checked_at = cost->checked_at};
+}
+
+uint16_t switch_cost_bits(const struct switch_cost *cost) {
+    int64_t units = clamp((int64_t)(cost->value / SWITCH_COST_UNIT + 0.5), 1, MOST_SWITCH_UNITS);
+    return (uint16_t)(units << VCUDA_TURN_SWITCH_SHIFT);
+}
+
+/* With n processes beside the holder, each of its slices is followed by n + 1 switches. This is the
+ * part of the card's time that they take. */
+static double switching(double cost, double switches) {
+    return cost * switches / (cost > 0 ? 1 + cost * switches : 1);
+}
+
+int64_t switches_owed(const struct neighbours *neighbours, int64_t time) {
+    double cost = cost_given_by(&neighbours->holder), n = neighbours->running + 1;
+    return neighbours->holder.state ? (int64_t)((double)time * switching(cost, (n + 1) / n)) : 0;
+}
+
+void overlap_add(struct overlap *overlap, const struct neighbours *neighbours, int64_t time,
+                 int64_t used) {
+    overlap->used += used;
+    overlap->exposure.used += used;
+    overlap->held += neighbours->holder.state ? time : 0;
+    overlap->exposure.time += neighbours->running ? time : 0;
+    overlap->exposure.switches += neighbours->running ? time * (neighbours->running + 1) : 0;
+}
+
+static double ratio(struct comparison comparison) {
+    return (double)comparison.work / (double)comparison.predicted;
+}
+
+/* Sets the work that was measured beside neighbours against the same work measured alone. What the
+ * neighbours' reports leave unexplained is taken to be switches, and moves the cost some of the way
+ * there: less, the more evidence the cost already rests on. */
+static void correct(struct switch_cost *cost) {
+    struct comparison alone = cost->alone, disturbed = cost->disturbed;
+    if (alone.predicted < ENOUGH_ALONE || disturbed.predicted < ENOUGH_DISTURBED)
+        return;
+    struct exposure exposure = cost->exposure;
+    /* Our own work in the time for which we were exposed. Each of its slices had its switches. */
+    int64_t own = exposure.time - exposure.used, weight = least(alone.predicted, own / 3);
+    if (weight > 0) {
+        double unexplained = (double)disturbed.work - (double)disturbed.predicted * ratio(alone);
+        double switches = (double)exposure.switches / (double)exposure.time;
+        double with_switches = (double)own * (cost->value > 0 ? 1 + cost->value * switches : 1);
+        /* Errors of one sign are no noise, so only a change of sign makes the next step smaller. */
+        double error = unexplained / (double)disturbed.work;
+        cost->evidence += error * cost->last_error < 0 ? 2 * weight : -cost->evidence / 8;
+        cost->evidence = most(least(cost->evidence, EVIDENCE_KEPT), weight);
+        cost->last_error = error;
+        double part = switching(cost->value, switches) +
+                      unexplained / with_switches * (double)weight / (double)cost->evidence;
+        double dearest = switching(MOST_SWITCH_UNITS * SWITCH_COST_UNIT, switches);
+        part = part < -dearest ? -dearest : part > dearest ? dearest : part;
+        cost->value = part / (part > 0 ? 1 - part : 1) / switches;
+    }
+    cost->checked_at = cost->all_disturbed;
+    cost->alone = cost->disturbed = (struct comparison){0};
+    cost->exposure = (struct exposure){0};
+}
+
+static void compare(struct switch_cost *cost, const struct reading *reading, int64_t work,
+                    struct exposure exposure) {
+    struct comparison *side = reading->disturbed ? &cost->disturbed : &cost->alone;
+    if (side->predicted > EVIDENCE_KEPT && !reading->disturbed)
+        *side = (struct comparison){side->work / 2, side->predicted / 2};
+    side->work += work;
+    side->predicted += reading->predicted;
+    cost->exposure.time += exposure.time;
+    cost->exposure.switches += exposure.switches;
+    cost->exposure.used += exposure.used;
+    correct(cost);
+}
+
+/* What is left of the elapsed time by the neighbours' account. Those without the turn report late
+ * and in lumps. A holder reports nothing, but the driver gives it no more slices than it gives us.
+ */
+static int64_t own_part(int64_t elapsed, const struct overlap *overlap) {
+    int64_t own = elapsed - least(overlap->used, elapsed * 3 / 4);
+    double beside_holder = (double)least(overlap->held, elapsed) / (double)most(elapsed, 1);
+    return own - (int64_t)((double)own * beside_holder / 2);
+}
+
+struct estimate estimate(const struct reading *reading, struct overlap *overlap,
+                         struct switch_cost *cost) {
+    int64_t elapsed = reading->elapsed, measured = most(elapsed - reading->gap, 0);
+    if (cost->value < 0 && reading->in_turn) {
+        int64_t overstated = (int64_t)(-cost->value * (double)overlap->exposure.switches);
+        overlap->used = most(overlap->used - overstated, 0);
+    }
+    int64_t own = reading->disturbed ? own_part(elapsed, overlap) : elapsed;
+    int64_t doubt = reading->disturbed ? LONGEST_SLICE + elapsed / 8 : 0;
+    /* The driver seldom interrupts sparse work, and then for long. A holder it interrupts often. */
+    bool exact = !reading->disturbed || (!reading->in_turn && measured < SHORTEST_SLICE);
+    bool uninterrupted = exact || measured < reading->predicted + SHORTEST_INTERRUPTION;
+    int64_t guess = reading->known ? reading->predicted : own + doubt;
+    if (reading->single && uninterrupted)
+        guess = measured;
+    int64_t length =
+        clamp(guess, most(own - doubt - reading->gap, 0), reading->single ? measured : elapsed);
+    /* The neighbours' account is off by a slice or so each time, but that evens out for a holder
+     * whose stream is never empty. It also follows work that is not as predicted. */
+    bool gapless = reading->in_turn && reading->gap <= elapsed / 32;
+    int64_t span = elapsed + reading->waited;
+    int64_t work = reading->known || exact ? length : least(length, own);
+    if (gapless && reading->disturbed)
+        work = most(span - overlap->used - least(overlap->held, span) / 2, elapsed / 4);
+    cost->all_disturbed += reading->in_turn && reading->disturbed ? work : 0;
+    if (gapless && reading->known)
+        compare(cost, reading, work, overlap->exposure);
+    int64_t others = reading->disturbed ? least(overlap->used + overlap->held / 2, span - work) : 0;
+    *overlap = (struct overlap){.used = most(overlap->used - others, 0)};
+    INVARIANT(work >= 0 && others >= 0 && work + others <= span);
+    return (struct estimate){work, others, length, exact};
+}

@@ -1,0 +1,37 @@
+/* What the other processes on a card say of themselves, summed up from the turn page. */
+#pragma once
+#include "arithmetic.h"
+#include "formats.h"
+
+/* How long a process that is killed, stopped or frozen keeps its claim. */
+#define LEASE (50 * MILLISECOND)
+
+struct neighbours {
+    /* Who has the turn, and who is first in line for it. A state of 0 means nobody. */
+    struct vcuda_turn_slot holder, rival;
+    int rival_slot;
+    int running;        /* how many have work on the card without the turn */
+    bool owner_wants;   /* some tenant within its share wants the card, so bursters must stop */
+    int64_t burst_rank; /* the lowest of any burster, or NEVER */
+    uint64_t used;      /* the sum of their running totals of time without the turn */
+};
+
+struct neighbours neighbours_in(const struct vcuda_turn_slot *slots, int count, int own,
+                                int64_t now);
+
+static inline bool claim_is_burst(const struct vcuda_turn_slot *claim) {
+    return claim->state & VCUDA_TURN_BURST;
+}
+
+/* Owners go before bursters, and among either the lowest rank, then the longest wait. */
+static inline bool claim_precedes(const struct vcuda_turn_slot *a,
+                                  const struct vcuda_turn_slot *b) {
+    if (claim_is_burst(a) != claim_is_burst(b))
+        return claim_is_burst(b);
+    return a->rank != b->rank ? a->rank < b->rank : a->since < b->since;
+}
+
+/* How many others the driver is dividing the card among. */
+static inline int neighbours_on_card(const struct neighbours *neighbours) {
+    return neighbours->running + (neighbours->holder.state != 0);
+}

@@ -1,0 +1,302 @@
+#include "policy.h"
+#include "estimate.h"
+
+/* For how long credit may be saved up: by a tenant that did not want the card, and on top of its
+ * wait by one that was kept from it. */
+#define SAVED_WHILE_IDLE (250 * MILLISECOND)
+#define SAVED_WHILE_WAITING (750 * MILLISECOND)
+/* A streak of this length needs no turn, even with no savings. */
+#define SHORT_STREAK (2 * MILLISECOND)
+/* Small launches that follow a turn's last large one still belong to it. A serving engine that
+ * was stopped among them would do its host work with the card idle. */
+#define OVERTIME (2 * MILLISECOND)
+#define LOOK_AGAIN (10 * MILLISECOND)
+#define LONGEST_SLEEP (50 * MILLISECOND)
+/* A waiter that has not come back this long after it was due loses its place. */
+#define WAITER_GRACE (20 * MILLISECOND)
+/* The least that a process waits before it stops believing the page, and for how long it stops. */
+#define DISTRUST (3 * SECOND)
+#define BURST_LEAD (250 * MILLISECOND)
+/* Neighbours need about this long to notice a call for quiet and to finish their work. */
+#define QUIET_NOTICE (6 * MILLISECOND)
+/* Those with deep queues need longer, and lose little while they have work running. */
+#define LONGEST_DRAIN SECOND
+/* Quiet takes at most one part in so many of a holder's time. Neighbours that rest between
+ * requests take part far less often, so that their 99th percentile does not show it. */
+#define QUIET_RATION 40
+#define INSISTING_RATION 400
+
+static const struct verdict go = {.kind = GO}, wait_for_own_work = {.kind = WAIT_FOR_OWN_WORK};
+
+static void check(const struct policy *policy, const struct situation *s) {
+    INVARIANT(s->account.share >= 1 && s->account.share <= s->account.limit);
+    INVARIANT(s->backlog.on_card || !s->backlog.moving);
+    INVARIANT(policy->standing != WAITING || s->held);
+    INVARIANT(policy->standing != DRAINING || s->backlog.moving);
+    INVARIANT(policy->standing == OUTSIDE || !policy->paused);
+    INVARIANT(!policy->quiet.since || policy_holds_turn(policy));
+    INVARIANT(policy->keeps >= SAVED_WHILE_IDLE);
+}
+
+struct policy policy_at_start(void) {
+    return (struct policy){.keeps = SAVED_WHILE_IDLE};
+}
+
+/* The card time that its credit would pay for. */
+static int64_t savings(const struct situation *s) {
+    return least(s->now - s->account.share_paid_at, SAVED_WHILE_IDLE) * s->account.share / 100;
+}
+
+static bool may_burst(const struct situation *s, int64_t when) {
+    return s->account.limit > s->account.share && s->account.limit_paid_at <= when;
+}
+
+int64_t policy_burst_rank(const struct situation *s) {
+    int64_t own = s->account.burst_rank, lowest = s->neighbours.burst_rank;
+    bool far = lowest != NEVER && (own < lowest - BURST_LEAD || own > lowest + BURST_LEAD);
+    return far ? lowest : own;
+}
+
+static struct verdict wait_for_bell(const struct situation *s, int64_t latest) {
+    const struct neighbours *others = &s->neighbours;
+    int64_t awaited = (others->holder.state ? others->holder : others->rival).expires_at;
+    if (s->account.share_paid_at > s->now && !may_burst(s, s->now))
+        awaited = 0;
+    const int64_t moments[] = {s->account.share_paid_at, s->account.limit_paid_at, awaited};
+    for (unsigned each = 0; each < sizeof moments / sizeof *moments; each++)
+        if (moments[each] > s->now)
+            latest = least(latest, moments[each]);
+    return (struct verdict){WAIT_FOR_BELL, latest};
+}
+
+static bool window_is_full(const struct situation *s) {
+    return s->backlog.full || s->backlog.weight > pace_window(&s->pace);
+}
+
+/* ---- Quiet. Neighbours without the turn interrupt the holder, and it deducts what they say that
+ * they used. To check their figure, it now and then has them pause while it times some work. */
+
+static void end_quiet(struct quiet *quiet, const struct situation *s) {
+    if (!quiet->since)
+        return;
+    int64_t length = least(s->now - quiet->drained_at + QUIET_NOTICE / 2, SECOND);
+    quiet->asks_at = s->disturbed + most(QUIET_RATION * length, ENOUGH_DISTURBED);
+    if (quiet->insists && s->check_agreed)
+        quiet->insists_at = s->disturbed + INSISTING_RATION * length;
+    quiet->since = 0;
+}
+
+/* Until the neighbours have stopped, the work that must be timed keeps moving back. */
+static void await_quiet(struct quiet *quiet, const struct situation *s) {
+    quiet->drained_at = s->now;
+    quiet->covers = s->now + s->backlog.left + ENOUGH_ALONE;
+    quiet->until = quiet->covers + ENOUGH_ALONE;
+}
+
+static void review_quiet(struct quiet *quiet, const struct situation *s) {
+    bool is_early = s->now < quiet->since + (quiet->insists ? LONGEST_DRAIN : QUIET_NOTICE);
+    bool is_overdue = s->now - quiet->until > quiet->until - quiet->drained_at;
+    if (s->checked_at == s->disturbed || (s->neighbours.running ? !is_early : is_overdue))
+        end_quiet(quiet, s);
+    else if (quiet->since && s->neighbours.running)
+        await_quiet(quiet, s);
+}
+
+/* Returns whether a launch should wait for the neighbours to finish. */
+static bool ask_for_quiet(struct quiet *quiet, const struct situation *s, int64_t weight) {
+    if (!quiet->since && s->disturbed > most(quiet->asks_at, s->checked_at + ENOUGH_DISTURBED)) {
+        quiet->since = s->now;
+        quiet->insists = s->disturbed > quiet->insists_at;
+        await_quiet(quiet, s);
+    }
+    int64_t start = s->now + s->backlog.left;
+    if (quiet->since && start < quiet->covers)
+        quiet->until = most(quiet->until, start + least(weight, SECOND) + ENOUGH_ALONE);
+    /* Work that began now would be disturbed from its start. */
+    return quiet->since && s->neighbours.running && !s->backlog.moving &&
+           s->now < quiet->since + QUIET_NOTICE;
+}
+
+static bool keeps_quiet(const struct situation *s) {
+    bool rests = s->now - s->pace.rested_at < SAVED_WHILE_IDLE;
+    return s->neighbours.holder.state & (rests ? VCUDA_TURN_INSISTS : VCUDA_TURN_QUIET);
+}
+
+/* ---- Turns */
+
+static struct verdict admit_in_turn(struct policy *policy, const struct situation *s,
+                                    int64_t weight) {
+    if (window_is_full(s))
+        return wait_for_own_work;
+    if (ask_for_quiet(&policy->quiet, s, weight))
+        return wait_for_bell(s, s->now + IDLE);
+    if (s->now + s->backlog.left < policy->until)
+        policy->overtime = s->pace.launched + weight + OVERTIME;
+    return go;
+}
+
+static void leave_turn(struct policy *policy, const struct situation *s) {
+    end_quiet(&policy->quiet, s);
+    policy->standing = OUTSIDE;
+}
+
+/* Takes the place that the balances give at `when`, and says whether that is the first in line. */
+static bool line_up(struct policy *policy, const struct situation *s, int64_t when) {
+    const struct account *account = &s->account;
+    policy->burst = account->share_paid_at > when && may_burst(s, when);
+    policy->rank = policy->burst ? policy_burst_rank(s) : account->share_paid_at;
+    const struct vcuda_turn_slot own = {.state = policy->burst ? VCUDA_TURN_BURST : 0,
+                                        .rank = policy->rank,
+                                        .since = policy->since};
+    return (policy->burst ? !s->neighbours.owner_wants : policy->rank <= when) &&
+           !(s->neighbours.rival.state && claim_precedes(&s->neighbours.rival, &own));
+}
+
+static void begin_turn(struct policy *policy, const struct situation *s) {
+    policy->standing = HOLDING;
+    policy->since = s->now;
+    /* A program that works on the host behind a deep queue must get to queue all of it. */
+    policy->until = s->now + s->backlog.left + most(TURN, pace_window(&s->pace));
+}
+
+static struct verdict admit_by_turn(struct policy *policy, const struct situation *s,
+                                    int64_t weight) {
+    if (window_is_full(s)) {
+        policy->standing = OUTSIDE;
+        return wait_for_own_work;
+    }
+    if (policy->standing == OUTSIDE)
+        policy->since = s->now;
+    policy->paused = false;
+    policy->keeps = SAVED_WHILE_WAITING + s->now - policy->since;
+    if (line_up(policy, s, s->now) && !s->neighbours.holder.state) {
+        begin_turn(policy, s);
+        return admit_in_turn(policy, s, weight);
+    }
+    bool in_line = policy->burst || policy->rank <= s->now;
+    struct verdict verdict = wait_for_bell(s, s->now + (in_line ? LOOK_AGAIN : LONGEST_SLEEP));
+    policy->standing = WAITING;
+    policy->until = verdict.until;
+    return verdict;
+}
+
+static struct verdict admit_as_holder(struct policy *policy, const struct situation *s,
+                                      int64_t weight) {
+    int64_t start = s->now + s->backlog.left;
+    bool in_quiet = policy->quiet.since && start < policy->quiet.covers;
+    bool in_overtime = s->pace.launched + weight < policy->overtime;
+    if (start < policy->until || in_overtime || in_quiet || window_is_full(s))
+        return admit_in_turn(policy, s, weight);
+    int64_t since = policy->since;
+    policy->since = s->now;
+    bool burst = policy->burst;
+    if (line_up(policy, s, start)) {
+        begin_turn(policy, s);
+        return admit_in_turn(policy, s, weight);
+    }
+    if (!s->backlog.moving) {
+        leave_turn(policy, s);
+        return admit_by_turn(policy, s, weight);
+    }
+    policy->standing = DRAINING;
+    policy->since = since;
+    policy->burst = burst;
+    return wait_for_own_work;
+}
+
+/* ---- Without the turn */
+
+static struct verdict admit_outside(struct policy *policy, const struct situation *s) {
+    int64_t start = s->now + s->backlog.left, grace = policy->paused ? 0 : TURN;
+    policy->standing = OUTSIDE;
+    policy->keeps = SAVED_WHILE_IDLE;
+    bool burst = s->account.share_paid_at > start && may_burst(s, start + grace) &&
+                 !s->neighbours.owner_wants;
+    policy->paused = !burst && s->account.share_paid_at > start + grace;
+    if (policy->paused) /* nobody rings when an owner leaves, so a burster looks more often */
+        return wait_for_bell(
+            s, s->now + (s->account.limit > s->account.share ? MILLISECOND : LOOK_AGAIN));
+    if (keeps_quiet(s))
+        return wait_for_bell(s, s->now + IDLE);
+    policy->burst = burst;
+    return window_is_full(s) ? wait_for_own_work : go;
+}
+
+/* Anyone on the card can write the page, so no wait on its word may last for ever. An honest
+ * line is served before the waiter has earned a second of card time. */
+static void limit_the_wait(struct policy *policy, const struct situation *s, bool for_neighbours) {
+    if (!for_neighbours || s->account.share_paid_at > s->now)
+        policy->passed_over_since = 0;
+    else if (!policy->passed_over_since)
+        policy->passed_over_since = s->now;
+    else if (s->now - policy->passed_over_since > most(DISTRUST, SECOND * 100 / s->account.share))
+        policy->distrusts_until = s->now + DISTRUST;
+}
+
+/* A burst of work that the tenant's savings cover goes without the turn, as does sparse work. */
+static bool needs_turn(const struct situation *s, int64_t weight) {
+    return s->pace.unheld.streak + weight > savings(s) &&
+           s->pace.actual.streak + weight > SHORT_STREAK;
+}
+
+struct verdict policy_admit(struct policy *policy, const struct situation *s, int64_t weight) {
+    struct verdict verdict = wait_for_own_work;
+    if (policy->standing == HOLDING)
+        verdict = admit_as_holder(policy, s, weight);
+    else if (policy->standing != DRAINING)
+        verdict =
+            needs_turn(s, weight) ? admit_by_turn(policy, s, weight) : admit_outside(policy, s);
+    limit_the_wait(policy, s, verdict.kind == WAIT_FOR_BELL);
+    check(policy, s);
+    INVARIANT(verdict.kind != GO || policy->standing == OUTSIDE || policy->standing == HOLDING);
+    INVARIANT(verdict.kind != WAIT_FOR_BELL ||
+              (verdict.until > s->now && verdict.until <= s->now + LONGEST_SLEEP));
+    return verdict;
+}
+
+void policy_review(struct policy *policy, const struct situation *s) {
+    review_quiet(&policy->quiet, s);
+    if (policy_holds_turn(policy)) {
+        int64_t unused_for = s->backlog.moving || (s->held && !window_is_full(s))
+                                 ? 0
+                                 : s->now - most(s->backlog.idle_since, policy->since);
+        /* Two may take the turn at once, or one while the other is frozen. The later keeps it. */
+        bool taken = s->neighbours.holder.state && s->neighbours.holder.since >= policy->since;
+        bool drained = policy->standing == DRAINING && !s->backlog.moving;
+        if (taken || drained || unused_for >= IDLE || (!s->held && !s->pace.actual.streak))
+            leave_turn(policy, s);
+        else if (policy->burst && s->neighbours.owner_wants)
+            policy->until = least(policy->until, s->now);
+    }
+    if (!s->held && !policy_holds_turn(policy)) {
+        policy->standing = OUTSIDE;
+        policy->keeps = SAVED_WHILE_IDLE;
+        policy->passed_over_since = 0;
+    }
+    check(policy, s);
+}
+
+bool policy_may_force(const struct situation *s) {
+    /* The work that waits has been charged for up to a second of that already. */
+    return (s->account.share_paid_at - s->now) * s->account.share / 100 < SECOND;
+}
+
+struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *s) {
+    struct vcuda_turn_slot claim = {.rank = NEVER};
+    if (policy->standing != OUTSIDE) {
+        claim.state = policy_holds_turn(policy) ? VCUDA_TURN_HOLDING : VCUDA_TURN_WAITING;
+        claim.state |= policy->burst ? VCUDA_TURN_BURST : 0;
+        if (policy->quiet.since)
+            claim.state |= VCUDA_TURN_QUIET | (policy->quiet.insists ? VCUDA_TURN_INSISTS : 0);
+        claim.rank = policy->rank;
+        claim.since = policy->since;
+        claim.expires_at = policy->standing == WAITING ? policy->until + WAITER_GRACE : 0;
+    }
+    if (!policy_holds_turn(policy) && s->backlog.on_card) {
+        /* It would use up its share if it were alone, and yet its credit is piling up. */
+        bool starved = s->pace.excess > LARGEST_EXCESS / 2 &&
+                       s->now - s->account.share_paid_at > SAVED_WHILE_IDLE / 2;
+        claim.state |= VCUDA_TURN_RUNNING | (starved ? VCUDA_TURN_STARVED : 0);
+    }
+    return claim;
+}

@@ -1,0 +1,96 @@
+/* When a process may launch. Like all of this folder it is pure: it has no clock, driver, page or
+ * lock, and is told what it needs in a `struct situation`.
+ *
+ * There are two rules. A process that keeps work queued takes turns with its like, the oldest
+ * credit first. Any other launches whenever its tenant has credit, and the driver fits it in. */
+#pragma once
+#include "neighbours.h"
+#include "pace.h"
+
+/* A turn's length in work, and how long a process without the turn may run on into debt. */
+#define TURN (20 * MILLISECOND)
+/* A pause this long means that the program has nothing more for the card. */
+#define IDLE (200 * MICROSECOND)
+
+/* A tenant's two balances of card time. One refills at its share, the other at its limit. Each is
+ * kept as the moment at which it is zero, so an earlier moment is more credit. */
+struct account {
+    int share, limit; /* percent: 1 <= share <= limit <= 100 */
+    int64_t share_paid_at, limit_paid_at;
+    int64_t burst_rank; /* card time used beyond the share */
+};
+
+/* The process's work that has not been seen to finish. */
+struct backlog {
+    bool moving;        /* some of it is running as it should */
+    bool on_card;       /* that, or some has run for so long that nothing waits for it any more */
+    bool full;          /* no more can be timed, or some is taking far longer than it should */
+    int64_t left;       /* how long the moving part should take yet */
+    int64_t weight;     /* what all of it counts for in the window: more, where it may surprise */
+    int64_t idle_since; /* when it last stopped moving */
+};
+
+struct situation {
+    int64_t now;
+    struct account account;
+    struct neighbours neighbours;
+    struct backlog backlog;
+    struct pace pace;
+    bool held; /* a launch is being held back */
+    /* A count of the work in its turns that neighbours have disturbed, and what that was when the
+     * cost of their switches was last checked. */
+    int64_t disturbed, checked_at;
+    bool check_agreed;
+};
+
+/*              its own turn comes               the turn is over
+ *   WAITING  ---------------------->  HOLDING  ------------------>  DRAINING
+ *     ^  |                              |                              |
+ *     |  v      it rests, or another has taken the turn                | the work has ended
+ *   OUTSIDE  <--------------------------+------------------------------+
+ *
+ * A launch goes only in OUTSIDE or HOLDING. WAITING has a launch held back. DRAINING has work that
+ * is moving. Only HOLDING and DRAINING ask for quiet. */
+enum standing { OUTSIDE, WAITING, HOLDING, DRAINING };
+
+struct policy {
+    enum standing standing;
+    bool burst;          /* its place in line, its turn or its latest work is beyond the share */
+    bool paused;         /* OUTSIDE: it ran out of credit, and stays still until its debt is paid */
+    int64_t rank, since; /* its place in line, or that by which it took the turn */
+    int64_t until;       /* WAITING: it looks again by then. HOLDING: later work is a new turn's */
+    int64_t overtime;    /* HOLDING: but for what keeps the running total of work below this */
+    int64_t keeps;       /* for how long its tenant's credit may have been saved up */
+    int64_t passed_over_since; /* it has been held back with credit in hand; otherwise 0 */
+    int64_t distrusts_until;   /* it ignores the turn page */
+    struct quiet {
+        int64_t since;      /* 0 unless it is asking for quiet */
+        int64_t covers;     /* it asks until the work that begins by this time should have ended, */
+        int64_t until;      /* which is this */
+        int64_t drained_at; /* neighbours were last seen at work */
+        bool insists;
+        int64_t asks_at, insists_at; /* next, by the count of disturbed work */
+    } quiet;
+};
+
+struct verdict {
+    enum { GO, WAIT_FOR_OWN_WORK, WAIT_FOR_BELL } kind;
+    int64_t until; /* of a wait for the bell: when to ask again, even if it has not rung */
+};
+
+struct policy policy_at_start(void);
+/* Follows what has happened since the last call. Every decision comes after this. */
+void policy_review(struct policy *policy, const struct situation *situation);
+/* Decides about a launch of that weight. */
+struct verdict policy_admit(struct policy *policy, const struct situation *situation,
+                            int64_t weight);
+/* Whether a launch may go out of turn, because earlier work may be waiting for it. */
+bool policy_may_force(const struct situation *situation);
+/* What to tell the neighbours, but for the running total and the lease of a process at work. */
+struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *situation);
+/* Bursters divide the spare time evenly. A newcomer starts near the others, wherever they are. */
+int64_t policy_burst_rank(const struct situation *situation);
+
+static inline bool policy_holds_turn(const struct policy *policy) {
+    return policy->standing >= HOLDING;
+}
