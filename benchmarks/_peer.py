@@ -1,10 +1,12 @@
-"""Who limits the tenants of a benchmark: vcuda, nobody, or a peer's library."""
+"""Who limits the tenants of a benchmark: vcuda, nobody, its last release, or a peer's library."""
 
 import argparse
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import native
+from tests import released
 from tests.native.rig import Guest, Node
 from vcuda.sizes import GIB, MIB
 
@@ -22,6 +24,7 @@ class Limiter:
     name: str
     library: str = ""
     variables: Sequence[str] = ()
+    reads_quota: bool = False
 
     def guest(
         self,
@@ -31,18 +34,22 @@ class Limiter:
         cards: Sequence[int] = (0,),
         memory: int = 4 * GIB,
     ) -> Guest:
-        if self is VCUDA:
-            return node.tenant(core, memory, limit, cards)
+        if self.reads_quota:
+            guest = node.tenant(core, memory, limit, cards)
+            guest.variables["LD_PRELOAD"] = self.library
+            return guest
         file = node.directory / f"peer-{next(node.numbers)}"
         filled = (v.format(core=core, mib=memory // MIB, file=file) for v in self.variables)
         variables = dict(variable.split("=", 1) for variable in filled)
         return Guest(node, {**variables, "LD_PRELOAD": self.library})
 
 
-VCUDA, NOBODY = Limiter("vcuda"), Limiter("no limiter")
+VCUDA = Limiter("vcuda", str(native.INTERPOSER), reads_quota=True)
+NOBODY = Limiter("no limiter")
 
 
 def add_peer_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--released", action="store_true", help="measure the last release too")
     parser.add_argument(
         "--peer",
         default=os.environ.get("PEER"),
@@ -58,13 +65,13 @@ def add_peer_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def limiters(arguments: argparse.Namespace) -> list[Limiter]:
+    chosen = [VCUDA, NOBODY]
+    if arguments.released:
+        released.build()
+        chosen.append(Limiter("released", str(released.interposer()), reads_quota=True))
     if not arguments.peer:
         print("No peer is measured: set PEER to the path of its library.")
-        return [VCUDA, NOBODY]
+        return chosen
     if not os.access(arguments.peer, os.R_OK):
         raise SystemExit(f"cannot read {arguments.peer}: give the path of the peer's library")
-    return [
-        VCUDA,
-        NOBODY,
-        Limiter("peer", arguments.peer, arguments.peer_variable or HAMI_VARIABLES),
-    ]
+    return [*chosen, Limiter("peer", arguments.peer, arguments.peer_variable or HAMI_VARIABLES)]

@@ -171,7 +171,7 @@ def lock_step(bench: Bench, core: int) -> Figures:
     with bench.node("2x16GiB") as node:
         ranks = [
             bench.limiter.guest(node, core, cards=(card,))
-            .start(**({} if bench.limiter.name == "vcuda" else {"CUDA_VISIBLE_DEVICES": str(card)}))
+            .start(**({} if bench.limiter.reads_quota else {"CUDA_VISIBLE_DEVICES": str(card)}))
             .open(kernels=True)
             for card in (0, 1)
         ]

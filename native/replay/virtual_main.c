@@ -46,6 +46,7 @@ static int find_locals(struct dl_phdr_info *object, size_t size, void *argument)
 }
 
 static void *open_library(const char *path) {
+    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): loading these is its job */
     return dlopen(path, RTLD_NOW) ?: (errx(1, "%s", dlerror()), NULL);
 }
 
@@ -74,6 +75,8 @@ static void *play(void *program) {
 
 static void *map_program(const char *path) {
     int file = open(path, O_RDWR);
+    if (file < 0)
+        err(1, "%s", path);
     void *program =
         mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (program == MAP_FAILED)

@@ -122,5 +122,6 @@ void admission_wait(struct lane *lane, struct launch *launch) {
     int64_t end = clock_now(), throttled = end - most(now, lane->throttled_until);
     __atomic_add_fetch(&tenant.cards[lane->card].throttled_ns, throttled, __ATOMIC_RELAXED);
     lane->throttled += throttled;
+    /* NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): `self` has left the list */
     lane->throttled_until = end;
 }

@@ -62,9 +62,9 @@ static struct bracket *append(struct lane *lane, struct queue *queue, struct bra
     lane->bracket_count++;
     contents.serial = bracket->serial;
     *bracket = contents;
-    if (!queue->head)
+    if (!queue->tail)
         queue->progress = (struct progress){.began_at = bracket->opened_at};
-    *(queue->head ? &queue->tail->next : &queue->head) = bracket;
+    *(queue->tail ? &queue->tail->next : &queue->head) = bracket;
     return queue->tail = bracket;
 }
 
@@ -97,7 +97,7 @@ static struct bracket *begin(struct lane *lane, struct queue *queue, const struc
     if (gated && timer_close_gate(launch->context, launch->stream, &lane->lease, clock_now()))
         bracket.gate = GATED;
     /* One event can end a bracket and begin the next, unless something has come between them. */
-    const struct bracket *before = queue->head ? queue->tail : NULL;
+    const struct bracket *before = queue->tail;
     bool shares = before && before->end.event && !queue->after_wait && !gated;
     if (!shares)
         bracket.start = timer_record(launch->context, launch->stream);
