@@ -61,6 +61,14 @@ def test_floods_get_their_shares_whatever_their_kernels(model):
     check(model, tenant(20, flood(50 * MS)), tenant(30, flood(2 * MS)), tenant(50, flood(200 * US)))
 
 
+@pytest.mark.parametrize(("streams", "length"), [(2, 3 * MS), (8, 100 * US)])
+def test_streams_that_run_side_by_side_count_once(streams, length):
+    program = programs.alternating(length, streams)
+    check(H100, tenant(30, program, limit=100), seconds=STEADY)
+    check(H100, tenant(70, program), tenant(30, flood()), seconds=STEADY)
+    check(H100, tenant(70, program), tenant(30, recorded("eager LLM", H100)), seconds=STEADY)
+
+
 @both_profiles
 @pytest.mark.parametrize("program", [shapes.serving(), shapes.training()], ids=["serving", "train"])
 def test_a_program_that_works_on_the_host_behind_its_queue_gets_its_share(model, program):

@@ -43,7 +43,8 @@ static struct verdict decide(struct lane *lane, const struct launch *launch, int
     s->backlog.full |= awaits_first_timing(lane, launch, now);
     for (bool fresh = lane->looked_at == now, checked = false;;) {
         struct policy policy = lane->policy;
-        struct verdict verdict = policy_admit(&policy, s, launch->weight);
+        struct verdict verdict =
+            policy_admit(&policy, s, card_time(&lane->concurrency, launch->weight));
         bool moves = policy.standing != lane->policy.standing || policy.since != lane->policy.since;
         if (!moves || fresh) {
             lane->policy = policy;

@@ -54,6 +54,7 @@ static struct reading reading_of(const struct lane *lane, const struct bracket *
         .known = bracket->kind == BATCH || bracket->first.known >= ROUGHLY_TIMED,
         .disturbed = started_at < lane->disturbed_at,
         .in_turn = policy_holds_turn(&lane->policy),
+        .concurrent = is_concurrent(&lane->concurrency),
     };
     if (reading.in_turn && reading.disturbed && !bracket->after_wait)
         reading.waited = most(started_at - most(lane->latest_end, bracket->opened_at), 0);
@@ -96,6 +97,10 @@ static int64_t within_time_passed(struct lane *lane, const struct queue *queue, 
     int64_t room = most(passed - found.others, 0);
     int64_t work = keeps_waiting ? room : least(found.work, room);
     lane->billed_until += least(work + found.others, passed);
+    concurrency_add(&lane->concurrency, found.work, least(found.work, room));
+    /* What the neighbours used beyond that time comes off the next stream's. */
+    if (is_concurrent(&lane->concurrency))
+        lane->overlap.used += most(found.others - passed, 0);
     return work;
 }
 

@@ -69,7 +69,7 @@ static struct bracket *append(struct lane *lane, struct queue *queue, struct bra
 }
 
 static void count_launches(struct lane *lane, int64_t launches, int64_t predicted) {
-    lane->launched += predicted;
+    lane->launched += card_time(&lane->concurrency, predicted);
     lane->sampling.countdown -= launches;
     lane->sampling.launches += launches;
     __atomic_add_fetch(&tenant.cards[lane->card].launches, launches, __ATOMIC_RELAXED);
@@ -171,7 +171,8 @@ void bracket_close(struct lane *lane, struct queue *queue, struct bracket *brack
         open_gate(lane, bracket);
     bracket->open = false;
     bracket->closed_at = now;
-    bill_so_far(lane, bracket, most(bracket->predicted, bracket->debited), now);
+    int64_t predicted = card_time(&lane->concurrency, bracket->predicted);
+    bill_so_far(lane, bracket, most(predicted, bracket->debited), now);
 }
 
 void batch_count(struct lane *lane, struct queue *queue, int64_t now) {

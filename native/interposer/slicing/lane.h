@@ -87,6 +87,7 @@ struct lane {
     int64_t looked_at;    /* at the turn page */
     int64_t disturbed_at; /* the last time at which a neighbour can have had work on the card */
     struct overlap overlap;
+    struct concurrency concurrency;
     struct switch_cost switch_cost;
     uint64_t used;         /* running total of card time without the turn */
     int64_t switches_owed; /* 0, or below it for switches that were paid ahead */

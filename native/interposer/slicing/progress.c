@@ -114,7 +114,7 @@ static int64_t weight_standing_still(const struct queue *queue, int64_t now) {
 static void report_progress(struct lane *lane, const struct queue *queue, int64_t passed) {
     int64_t ran = passed / (1 + neighbours_on_card(&lane->situation.neighbours));
     for (struct bracket *bracket = queue->head; bracket && ran > 0; bracket = bracket->next) {
-        report_so_far(lane, bracket, least(ran, bracket->predicted));
+        report_so_far(lane, bracket, card_time(&lane->concurrency, least(ran, bracket->predicted)));
         ran -= bracket->predicted;
     }
 }
@@ -144,6 +144,8 @@ void progress_survey(struct lane *lane, int64_t now) {
             backlog.weight += bracket->weight;
         }
     }
+    backlog.left = card_time(&lane->concurrency, backlog.left);
+    backlog.weight = card_time(&lane->concurrency, backlog.weight);
     backlog.full |= backlog.moving && lane->bracket_count + 2 > MAX_BRACKETS;
     lane->situation.backlog = backlog;
 }

@@ -6,6 +6,25 @@
 #define MOST_SWITCH_UNITS (UINT16_MAX >> VCUDA_TURN_SWITCH_SHIFT)
 #define EVIDENCE_KEPT (8 * ENOUGH_ALONE)
 
+#define READINGS_REMEMBERED 64
+
+void concurrency_add(struct concurrency *concurrency, int64_t in_stream, int64_t on_card) {
+    concurrency->in_streams += in_stream - concurrency->in_streams / READINGS_REMEMBERED;
+    concurrency->on_card += on_card - concurrency->on_card / READINGS_REMEMBERED;
+}
+
+/* A few percent are only the error of setting the card's clock against ours. */
+bool is_concurrent(const struct concurrency *concurrency) {
+    return concurrency->in_streams > concurrency->on_card + concurrency->on_card / 16;
+}
+
+int64_t card_time(const struct concurrency *concurrency, int64_t in_streams) {
+    if (!is_concurrent(concurrency))
+        return in_streams;
+    return (int64_t)((double)in_streams * (double)concurrency->on_card /
+                     (double)concurrency->in_streams);
+}
+
 struct switch_cost switch_cost_at_start(void) {
     return (struct switch_cost){.value = USUAL_SWITCH_COST};
 }
@@ -127,8 +146,9 @@ struct estimate estimate(const struct reading *reading, struct overlap *overlap,
     int64_t work = reading->known || exact ? length : least(length, own);
     if (gapless && reading->disturbed)
         work = most(span - overlap->used - least(overlap->held, span) / 2, elapsed / 4);
-    cost->all_disturbed += reading->in_turn && reading->disturbed ? work : 0;
-    if (gapless && reading->known)
+    if (reading->in_turn && reading->disturbed && !reading->concurrent)
+        cost->all_disturbed += work;
+    if (gapless && reading->known && !reading->concurrent)
         compare(cost, reading, work, overlap->exposure);
     int64_t others = reading->disturbed ? least(overlap->used + overlap->held / 2, span - work) : 0;
     *overlap = (struct overlap){.used = most(overlap->used - others, 0)};

@@ -37,7 +37,19 @@ struct reading {
     bool known;     /* the prediction comes from timing the same kernel */
     bool disturbed; /* a neighbour had work on the card meanwhile */
     bool in_turn;
+    bool
+        concurrent; /* the process's own streams stretch each other, which hides what switches do */
 };
+
+/* A process's streams can run side by side, and then their times add up to more than the card's.
+ * Kernels are timed and predicted in their stream's time, and shares are of the card's. */
+struct concurrency {
+    int64_t in_streams, on_card; /* the same recent work, in either time */
+};
+
+void concurrency_add(struct concurrency *concurrency, int64_t in_stream, int64_t on_card);
+bool is_concurrent(const struct concurrency *concurrency);
+int64_t card_time(const struct concurrency *concurrency, int64_t in_streams);
 
 struct estimate {
     int64_t work;
