@@ -75,7 +75,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=20, help="for each case (default 20)")
     parser.add_argument("--slice-ms", type=float, default=2, help="the driver's (default 2)")
     parser.add_argument("--eager-events", action="store_true", help="stamped without the card")
-    parser.add_argument("--only", action="append", choices=["vcuda", "no limiter", "released", "peer"])
+    parser.add_argument(
+        "--only", action="append", choices=["vcuda", "no limiter", "released", "peer"]
+    )
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="asked against obtained")
     add_peer_flags(parser)

@@ -8,7 +8,7 @@ from native._formats import ffi
 from tests.native.rig import CHECKED
 from vcuda.profiles import H100
 from vcuda.replay.outcomes import Outcome, Party, Trial, simulate
-from vcuda.replay.programs import MS, SECOND, US
+from vcuda.replay.programs import MS, US
 from vcuda.replay.virtual import VirtualNode
 from vcuda.simulator import Model
 from vcuda.tenants import LEDGER
@@ -56,6 +56,14 @@ class Result:
         return self.need >= KEEPS_WORK_QUEUED
 
     @property
+    def limit(self):
+        return self.party.limit or self.party.core
+
+    @property
+    def is_within_its_limit(self):
+        return self.limit == 100 or self.need <= self.limit * LEAST_SPEED_ALONE
+
+    @property
     def use(self):
         return self.got.busy + self.switches
 
@@ -70,7 +78,7 @@ class Result:
 
     @property
     def above_limit(self):
-        return self.use - (self.party.limit or self.party.core)
+        return self.use - self.limit
 
 
 class SwitchMeter:
@@ -83,6 +91,7 @@ class SwitchMeter:
 
     def __init__(self, simulator, guests, needs):
         self._simulator, self._before, self._needs = simulator, simulator.switches(0), needs
+        self._since = simulator.last_pause(0)[1]
         numbers = {pid: number for number, guest in enumerate(guests) for pid in guest.pids}
         processes = simulator.last_counts()[0].processes
         self._owners = {process.slot: numbers[process.pid] for process in processes}
@@ -90,11 +99,12 @@ class SwitchMeter:
             if needs[number] >= TAKES_TURNS:
                 simulator.watch(0, slot)
 
-    def nanoseconds(self, cores):
+    def percents(self, cores):
         """For each tenant, the switches that count and those that do not."""
+        passed = self._simulator.last_pause(0)[1] - self._since
         counted, spare = [0] * len(cores), [0] * len(cores)
         for (left, entered, contended), total in self._simulator.switches(0).items():
-            time = total - self._before.get((left, entered, contended), 0)
+            time = 100 * (total - self._before.get((left, entered, contended), 0)) / passed
             pair = sorted((self._owners[left], self._owners[entered]), key=self._needs.__getitem__)
             low, high = (self._needs[number] for number in pair)
             alike = high - low < 0.2 or (high < TAKES_TURNS and contended)
@@ -107,7 +117,8 @@ class SwitchMeter:
 
 
 @functools.cache
-def _need(model, program):
+def need(model, program):
+    """Its busy time alone, with no limiter."""
     return simulate(model, [Party(None, program)], 2, warm_up=WARM_UP)[0].busy
 
 
@@ -131,33 +142,27 @@ def watch_idle(node, guests, seconds, step=0.02):
 
 def run(model, parties, seconds=SECONDS, seed=1, warm_up=WARM_UP):
     """Each tenant's result, and the longest that the card stood idle with a tenant waiting."""
-    needs = [_need(model, tuple(party.program)) for party in parties]
+    needs = [need(model, tuple(party.program)) for party in parties]
     with VirtualNode(model, seed) as node:
         trial = Trial(node, parties, warm_up)
         meter = SwitchMeter(node.simulator, trial.guests, needs)
         waiting = [g for g, n in zip(trial.guests, needs, strict=True) if n >= KEEPS_WORK_QUEUED]
         idle = watch_idle(node, waiting, seconds)
-        got, switches = trial.outcomes(), meter.nanoseconds([party.core for party in parties])
-    percents = ([100 * time / (seconds * SECOND) for time in each] for each in switches)
+        got, switches = trial.outcomes(), meter.percents([party.core for party in parties])
     unlimited = [dataclasses.replace(party, core=None) for party in parties]
-    free = simulate(
-        model,
-        unlimited,
-        seconds if len(parties) == 1 else min(seconds, UNLIMITED_SECONDS),
-        seed,
-        warm_up,
-    )
-    return [Result(*each) for each in zip(parties, needs, got, free, *percents, strict=True)], idle
+    unlimited_seconds = seconds if len(parties) == 1 else min(seconds, UNLIMITED_SECONDS)
+    free = simulate(model, unlimited, unlimited_seconds, seed, warm_up)
+    return [Result(*each) for each in zip(parties, needs, got, free, *switches, strict=True)], idle
 
 
 def broken_promises(results, idle):
     broken = [f"the card stood idle for {idle / MS:.0f} ms"] * (idle > LONGEST_IDLE)
     for number, each in enumerate(results):
-        core, limit = each.party.core, each.party.limit or each.party.core
+        core, limit = each.party.core, each.limit
         margin = min(POINTS, core / 10)
         verdicts = {
             "is slowed, though alone": len(results) == 1
-            and each.need <= limit * LEAST_SPEED_ALONE + 2 * (limit == 100)
+            and each.is_within_its_limit
             and each.speed < LEAST_SPEED_ALONE,
             "misses its share": each.keeps_work_queued
             and not core - margin <= each.use <= limit + margin,
