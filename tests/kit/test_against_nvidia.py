@@ -11,6 +11,7 @@ from elftools.elf.elffile import ELFFile
 from tests.native.conftest import tool
 from vcuda import kit
 from vcuda.kit.probes import card, costs, gate, kernels, parking
+from vcuda.replay.programs import module_text
 
 __all__ = ["tool"]
 
@@ -34,6 +35,7 @@ def test_the_watching_kernel_reads_the_clock_and_stores_inside_its_loop(
 def test_the_other_modules_assemble(tool, tmp_path):
     assert "k7_19" in assemble(tool, tmp_path, kernels.unseen_ptx(7), "sm_90")
     assert "big" in assemble(tool, tmp_path, kernels.BIG_GLOBAL_PTX, "sm_90")
+    assert "spin2" in assemble(tool, tmp_path, module_text(3), "sm_90")
 
 
 @pytest.mark.parametrize("driver", ["cuda-12", "cuda-13"])

@@ -15,6 +15,8 @@ from vcuda.kit.command import STAGES
 from vcuda.kit.packing.build import build
 from vcuda.launches import read_launches
 from vcuda.profiles import load_profile
+from vcuda.replay.command import find_program
+from vcuda.replay.outcomes import Party, simulate
 from vcuda.simulator import Model
 
 NOBODY_WITH_NO_NETWORK = ["unshare", "--map-user=65534", "--map-group=65534", "--net"]
@@ -79,6 +81,13 @@ def test_the_profile_loads_and_describes_the_simulated_card(place):
     assert measured.slice_ns == pytest.approx(actual.slice_ns, rel=0.05)
     assert measured.switch_ns == pytest.approx(actual.switch_ns, abs=10_000)
     assert (measured.context_bytes, measured.eager_events) == (actual.context_bytes, False)
+
+
+def test_a_launch_list_replays_on_the_profile(place):
+    profile = load_profile(place / "out/profile.json")
+    program = find_program(str(place / "out/launches.zip/spin-flood.csv"), profile)
+    (outcome,) = simulate(profile.model, [Party(30, program)], 10)
+    assert outcome.busy == pytest.approx(30, abs=1)
 
 
 def test_the_launch_lists_read(place):

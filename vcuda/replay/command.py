@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from vcuda.cuda import CudaError, Driver
 from vcuda.errors import UserError, printable
@@ -17,6 +19,7 @@ from vcuda.replay.programs import MS, Program, from_launches
 USUAL_SHARES = (10, 25, 50, 75)
 MOST_NEIGHBOURS = 100
 WARM_UP_SECONDS = 0.5
+FEWEST_PASSES, SHORTEST_SECONDS = 3, 1
 _SHAPES: dict[str, Callable[[], Program]] = {
     "flood": shapes.flood,
     "serving": shapes.serving,
@@ -26,6 +29,14 @@ _ROW = "{:<20} {:>9} {:>6} {:>12} {:>10}"
 
 
 def find_program(name: str, profile: Profile, host_scale: float = 1) -> Program:
+    if name in _SHAPES and host_scale != 1:
+        raise UserError(
+            f"{name} is not a record, so it has no host time to scale", "leave out --host-scale"
+        )
+    if name.isalpha() and name not in _SHAPES and not Path(name).exists():
+        raise UserError(
+            f"there is no program {name[:40]}", f"give a file, or one of {', '.join(_SHAPES)}"
+        )
     if name in _SHAPES:
         return _SHAPES[name]()
     return from_launches(read_launches(name), profile.model, host_scale)
@@ -39,6 +50,10 @@ def _rows(program: Program, arguments: argparse.Namespace) -> Iterator[tuple[str
         raise UserError(f"there are over {MOST_NEIGHBOURS} neighbours", "give fewer --beside")
     others = [Party(core, find_program(name, arguments.profile)) for core, name in arguments.beside]
     room = 100 - sum(core for core, _ in arguments.beside)
+    if room < 1:
+        raise UserError(
+            f"the neighbours take {100 - room} of the card", "lower --beside to 99 in all"
+        )
     highest = min(room, arguments.core_limit or 100)
     shares = arguments.core or [share for share in USUAL_SHARES if share <= highest] or [1]
     if max(shares) > room:
@@ -62,6 +77,12 @@ def compare(program: Program, arguments: argparse.Namespace) -> None:
             print(f"Simulated {card}, {arguments.seconds:g} s of virtual time for each row")
             print(_ROW.format("", "CARD TIME", "SPEED", "PASS, MEDIAN", "P99"))
         alone = alone or outcome
+        if outcome.passes < FEWEST_PASSES or arguments.seconds < SHORTEST_SECONDS:
+            print(
+                f"vcuda: {name} made {outcome.passes:.1f} passes in {arguments.seconds:g} s, too "
+                "little for a share to even out; raise --seconds",
+                file=sys.stderr,
+            )
         speed = outcome.busy / alone.busy if alone.busy else None
         times = [_milliseconds(outcome.samples, rank) for rank in (50, 99)]
         if arguments.json:

@@ -22,6 +22,7 @@ class Party:
 class Outcome:
     busy: float  # percent of the card's time
     samples: list[int]
+    passes: float = 0  # through the program, since its start
 
 
 def percentile(samples: Sequence[int], rank: int) -> int:
@@ -44,8 +45,9 @@ class Trial:
     def outcomes(self) -> list[Outcome]:
         """Since the warm-up."""
         return [
-            Outcome(self._node.busy_since(self._before, guest), guest.playbacks[0].take_samples())
+            Outcome(self._node.busy_since(self._before, guest), each.take_samples(), each.passes())
             for guest in self.guests
+            for each in guest.playbacks
         ]
 
 

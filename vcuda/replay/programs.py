@@ -24,6 +24,7 @@ _TRANSFERS = {
     "download": lib.REPLAY_DOWNLOAD,
 }
 _LARGEST_GRID = 2**31 - 1
+_MOST_FUNCTIONS = 4096  # further ones take the same stand-ins again, to keep the module small
 
 # Only the first block spins, so that a kernel's length does not depend on its grid.
 _SPIN_PTX = """
@@ -90,17 +91,27 @@ def from_launches(launches: Sequence[Launch], model: Model, host_scale: float = 
             steps.append(Step(lib.REPLAY_WAIT, host_ns=host_ns))
             continue
         host_ns = max(host_ns - model.launch_ns, 0)  # the record includes the call itself
+        size = max((card_ns - _COPY_BASE_NS) * _COPY_BYTES_PER_NS, 1)
         if launch.call in ("upload", "download"):
-            size = min(max(card_ns * _HOST_BYTES_PER_NS, 1), _LARGEST_COPY)
-        else:
-            size = max((card_ns - _COPY_BASE_NS) * _COPY_BYTES_PER_NS, 1)
-        if launch.call != "kernel" and size <= _LARGEST_COPY:
+            steps += _host_copy(_TRANSFERS[launch.call], card_ns, host_ns)
+        elif launch.call != "kernel" and size <= _LARGEST_COPY:
             steps.append(Step(_TRANSFERS[launch.call], size, host_ns))
         else:  # a kernel also stands in for a copy that is too long for the buffer
             what = numbers.setdefault((launch.call, launch.function), len(numbers))
             blocks = min(max(launch.blocks, 1), _LARGEST_GRID)
-            steps.append(Step(lib.REPLAY_KERNEL, card_ns, host_ns, what, blocks=blocks))
+            steps.append(
+                Step(lib.REPLAY_KERNEL, card_ns, host_ns, what % _MOST_FUNCTIONS, blocks=blocks)
+            )
+    if launches[-1].call != "wait":  # a pass is over when its work is
+        steps.append(Step(lib.REPLAY_WAIT))
     return [*steps, Step(lib.REPLAY_ANSWER)]
+
+
+def _host_copy(kind: int, length: int, host_ns: int) -> list[Step]:
+    """A callback holds the stream up for whatever the buffer is too small to fill."""
+    copied = min(length, _LARGEST_COPY // _HOST_BYTES_PER_NS)
+    rest = [Step(lib.REPLAY_CALLBACK, length - copied)] if length > copied else []
+    return [Step(kind, max(copied * _HOST_BYTES_PER_NS, 1), host_ns), *rest]
 
 
 def module_text(function_count: int) -> bytes:
@@ -124,11 +135,19 @@ class Playback:
                 "buffer_bytes": _LARGEST_COPY,
             },
         )
-        scaled = (
-            s._replace(value=round(s.value * steps_per_ns)) if s.kind in kernels else s
-            for s in steps
-        )
-        packed = ffi.new("struct replay_step[]", [step._asdict() for step in scaled])
+        fields = [
+            (
+                kind,
+                stream,
+                what,
+                blocks,
+                threads,
+                host_ns,
+                round(value * (steps_per_ns if kind in kernels else 1)),
+            )
+            for kind, value, host_ns, what, stream, blocks, threads in steps
+        ]
+        packed = ffi.new("struct replay_step[]", fields)
         with path.open("w+b") as file:
             for part in (
                 ffi.buffer(header),
