@@ -5,7 +5,7 @@ NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
 .PHONY: venv native released demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
-.PHONY: gpu-kit test-kit
+.PHONY: gpu-kit test-kit soak
 
 venv: .venv/installed
 
@@ -28,6 +28,9 @@ demo: venv native
 
 test: venv native
 	.venv/bin/pytest --quiet --numprocesses 2 --dist worksteal
+
+soak: venv native
+	.venv/bin/python -m tests.slicing.soak $(SOAK)
 
 lint: venv native
 	.ci/lint

@@ -25,6 +25,8 @@ void condition_wait_until(pthread_cond_t *condition, pthread_mutex_t *mutex, int
 }
 
 bool lock_within(pthread_mutex_t *mutex, int64_t duration) {
+    if (!pthread_mutex_trylock(mutex))
+        return true;
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     struct timespec until = as_timespec(now.tv_sec * SECOND + now.tv_nsec + duration);

@@ -1,6 +1,7 @@
 """A profiler is called back inside the driver's calls, and may itself call any hook."""
 
 import ctypes
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,7 +47,7 @@ def subscribe(program, work, elsewhere, every_call=False):
         except Exception as error:
             program.errors.append(repr(error))
 
-    other = ThreadPoolExecutor(1)
+    other = elsewhere if isinstance(elsewhere, ThreadPoolExecutor) else ThreadPoolExecutor(1)
     program.callbacks, program.errors = 0, []
     program.callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(called_back)
     chosen = (None, program.callback) if every_call else (program.callback, None)
@@ -160,6 +161,31 @@ def test_a_callback_in_every_call_may_use_every_kind_of_memory(node, elsewhere):
     assert process.run(unsubscribe) > 100
     assert room_is(process, CAP - CONTEXT)
     assert guest.books() == node.memory() == CONTEXT
+
+
+def test_a_callback_in_one_of_the_slicers_own_calls_may_wait_for_the_card(node):
+    """The lane is locked meanwhile, and the wait is on another thread."""
+
+    def synchronize_until_locked_out(program):
+        waits = [0]
+
+        def synchronize(driver, _):
+            if max(waits) < 0.5:
+                start = time.monotonic()
+                driver.call("cuCtxSynchronize")
+                waits.append(time.monotonic() - start)
+
+        other = ThreadPoolExecutor(1)
+        launch = loads.kernel(program, 2 * loads.MS)
+        other.submit(program.driver.call, "cuCtxSetCurrent", program.context).result()
+        other.submit(launch).result()
+        program.driver.call("cuCtxSynchronize")
+        subscribe(program, synchronize, other, every_call=True)
+        launch()
+        unsubscribe(program)
+        return max(waits)
+
+    assert node.tenant(50).open(kernels=True).run(synchronize_until_locked_out) > 0.5
 
 
 def test_a_profiler_that_the_driver_loads_as_it_starts_may_start_it_too(node):

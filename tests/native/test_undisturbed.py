@@ -187,6 +187,41 @@ def test_a_host_callback_may_wait_for_later_launches_and_is_not_charged(node):
     assert 10 * MS < guest.tenant.usage()[0].busy_ns < 100 * MS
 
 
+def test_a_wait_just_after_a_change_of_context_is_not_charged(node):
+    def wait_between_contexts(program):
+        driver, launch = program.driver, loads.kernel(program, 5 * US)
+        for _ in range(10):
+            for _ in range(100):
+                launch()
+            driver.call("cuCtxPushCurrent_v2", driver.get("cuCtxPopCurrent_v2"))
+            driver.call("cuLaunchHostFunc", 0, ctypes.CDLL(None).usleep, 20_000)
+            launch()
+            driver.call("cuCtxSynchronize")
+
+    guest = node.tenant(50)
+    guest.open(kernels=True).run(wait_between_contexts)
+    assert guest.tenant.usage()[0].busy_ns < 40 * MS
+
+
+def test_a_launch_that_blocks_behind_our_gate_is_let_go(node):
+    """A profiler may wait for the card inside any launch, and so for a stream that we hold."""
+
+    def launch_under_profiler(program):
+        def wait_for_card(_):
+            if threading.current_thread() is threading.main_thread():
+                program.driver.call("cuStreamSynchronize", 0)
+
+        launch = loads.kernel(program, 20 * US)
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(wait_for_card)
+        ctypes.CDLL("libcuda.so.1").vcudaSimSubscribe(None, callback)
+        for _ in range(50):
+            launch()
+        ctypes.CDLL("libcuda.so.1").vcudaSimSubscribe(None, None)
+
+    node.tenant(50).open(kernels=True).begin(launch_under_profiler).result(10)
+    assert node.simulator.counts()[0].busy_ns == pytest.approx(50 * 20 * US, rel=0.01)
+
+
 def test_a_wait_for_a_word_in_memory_is_not_charged(node):
     def wait_within_batches(program):
         launch = loads.kernel(program, 20 * US)

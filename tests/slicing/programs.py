@@ -111,6 +111,26 @@ def new_shapes(length):
     return [kernel(length)._replace(blocks=blocks) for blocks in range(1, 40_000)]
 
 
+def on_own_stream(program, stream):
+    """As a thread of a server runs it, which waits for its own stream alone."""
+    own_wait = [record(0, stream), Step(lib.REPLAY_HOST_WAITS)]
+    return [
+        each
+        for step in program
+        for each in (own_wait if step.kind == lib.REPLAY_WAIT else [step._replace(stream=stream)])
+    ]
+
+
+def after_one_thread(*lengths):
+    """Each of these sizes of one function follows a kernel that looks like XLA's timer."""
+    tiny = kernel(2 * US, 1, 60 * US)._replace(threads=1)
+    return [
+        step
+        for blocks, length in enumerate(lengths, 1)
+        for step in (tiny, kernel(length, 0, 60 * US)._replace(blocks=blocks))
+    ]
+
+
 def tuner(length, kernels=1, behind_delay=False):
     """Times a candidate between two events, as cuDNN does. XLA also queues it behind a kernel that
     spins until the host lets it go, or for 101 ms."""
@@ -118,7 +138,7 @@ def tuner(length, kernels=1, behind_delay=False):
     return [
         *[Step(lib.REPLAY_DELAY, 101 * MS)] * behind_delay,
         record(start, host_ns=10 * US),
-        *(kernel(length, what, 5 * US) for what in range(kernels)),
+        *(kernel(length, n % 10, 5 * US) for n in range(kernels)),
         record(start + 1),
         *[Step(lib.REPLAY_RELEASE)] * behind_delay,
         Step(lib.REPLAY_HOST_WAITS, what=start + 1),

@@ -11,7 +11,7 @@ from tests.slicing import programs
 from tests.slicing.promises import LONGEST_IDLE, POINTS, SECONDS, watch_idle
 from vcuda.pages import ComputePolicy
 from vcuda.replay import shapes
-from vcuda.replay.programs import MS, SECOND, US
+from vcuda.replay.programs import MS, SECOND, US, from_launches
 from vcuda.replay.shapes import flood
 from vcuda.replay.virtual import VirtualNode
 from vcuda.simulator import Model
@@ -52,6 +52,25 @@ def test_one_share_covers_all_of_a_containers_processes_and_threads(node):
         node.start(guest, flood())
     assert shares(node, [guest]) == about(30)
     assert all(process.busy_ns for process in node.simulator.last_counts()[0].processes)
+
+
+def vision():
+    return from_launches(programs.record_like(programs.OUTLINES["vision"]), Model())
+
+
+def test_no_process_is_starved_by_others_of_its_container(node):
+    guest, _ = started(node, 30, vision()), started(node, 70, flood())
+    for _ in range(3):
+        node.start(guest, vision())
+    node.run(5)
+    passes = [playback.passes() for playback in guest.playbacks]
+    assert min(passes) > 0.8 * max(passes)
+
+
+def test_light_threads_whose_kernels_meet_are_not_charged_for_each_other(node):
+    threads = [programs.on_own_stream(vision(), stream) for stream in (1, 2)]
+    guest, _ = started(node, 20, *threads), started(node, 70, flood())
+    assert 17 < shares(node, [guest], 10)[0] < 20  # it pays for its switches too
 
 
 @pytest.mark.parametrize("first", [flood(500 * US), programs.behind_callbacks(40 * MS, 100 * US)])

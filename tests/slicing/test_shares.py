@@ -41,11 +41,21 @@ def test_alone_and_within_its_limit_a_program_keeps_its_speed(name):
         programs.changing_at_random([50 * US, 500 * US, 10 * MS]),
         programs.changing_in_phases([50 * US, 20 * MS]),
         recorded("eager LLM", H100, 0.25),
+        programs.after_one_thread(5 * US, 80 * US),
     ],
-    ids=["short", "long", "streams", "waits", "new shapes", "random", "phases", "sparse"],
+    ids=["short", "long", "streams", "waits", "new shapes", "random", "phases", "sparse", "one"],
 )
 def test_alone_a_program_gets_its_share_whatever_its_kernels(program):
     check(H100, tenant(20, program))
+
+
+def test_a_host_may_run_a_fifth_of_a_second_ahead():
+    step = [*flood() * 300, shapes.WAIT._replace(host_ns=200 * MS)]
+    check(H100, tenant(30, step, limit=100), seconds=20)
+
+
+def test_a_short_kernel_that_a_tuner_times_is_charged_in_full():
+    check(H100, tenant(30, [shapes.kernel(10 * US), *programs.tuner(10 * US)]), seconds=STEADY)
 
 
 def test_the_shortest_kernels_are_charged_their_own_time_and_not_the_hosts():
@@ -124,7 +134,9 @@ def test_a_light_server_does_not_wait_for_a_busy_neighbour(model, neighbour, req
 
 
 @pytest.mark.parametrize("behind_delay", [False, True], ids=["cuDNN", "XLA"])
-@pytest.mark.parametrize(("length", "kernels"), [(50 * US, 1), (6 * MS, 1), (2 * MS, 3)])
+@pytest.mark.parametrize(
+    ("length", "kernels"), [(50 * US, 1), (6 * MS, 1), (2 * MS, 3), (100 * US, 100)]
+)
 def test_an_autotuner_measures_what_it_would_with_no_limiter(behind_delay, length, kernels):
     (result,), _ = run(H100, [tenant(30, programs.tuner(length, kernels, behind_delay))], STEADY)
     usual = percentile(result.unlimited.samples, 50)

@@ -61,6 +61,19 @@ static struct reading reading_of(const struct lane *lane, const struct bracket *
     return reading;
 }
 
+/* Whether a short kernel may have run beside the process's other streams. Sparse work is charged
+ * the sum of its kernels, so each must be timed alone. While the card serves a neighbour, work
+ * piles up in all of our streams. */
+static bool met_own_streams(struct lane *lane, const struct queue *queue, int64_t started_at) {
+    const struct bracket *bracket = queue->head;
+    bool began_late = started_at > bracket->closed_at + 3 * LATENCY, others_at_work = false;
+    FOR_EACH_QUEUE (other, lane)
+        others_at_work |= other != queue && other->head;
+    if (bracket->gate == GATED)
+        return bracket->crowded || (began_late && others_at_work);
+    return others_at_work && !policy_holds_turn(&lane->policy);
+}
+
 static void learn(struct lane *lane, const struct bracket *bracket, struct estimate found,
                   int64_t now) {
     const struct names *names = &bracket->first.names;
@@ -120,9 +133,11 @@ int64_t bill_finished(struct lane *lane, struct queue *queue, int64_t now) {
         const struct reading reading =
             reading_of(lane, bracket, started_at, end - start - timer_overhead(context));
         struct estimate found = estimate(&reading, &lane->overlap, &lane->switch_cost);
+        found.exact &= !met_own_streams(lane, queue, started_at);
         learn(lane, bracket, found, now);
         ended_at = timer_host_time(context, end);
-        /* Neighbours fill the gaps of a process without the turn, which takes none of its time. */
+        /* Without the turn, our work has gaps in which neighbours run, so their time is not
+         * deducted from it. */
         found.others = reading.in_turn ? found.others : 0;
         work = within_time_passed(lane, queue, started_at - reading.waited, ended_at, found);
         /* The event that closes a quiet batch can come long after the batch's work. */

@@ -145,9 +145,24 @@ struct bracket *bracket_open(struct lane *lane, struct queue *queue, const struc
     return bracket;
 }
 
-static void open_gate(struct lane *lane, struct bracket *bracket) {
+static bool other_streams_are_idle(struct lane *lane, const struct queue *own) {
+    FOR_EACH_QUEUE (other, lane) {
+        const struct bracket *last = other->tail;
+        if (other == own || !last || other->progress.state == BLOCKED)
+            continue;
+        /* Only its own thread can ask about a per-thread stream, or a context's legacy one. */
+        bool can_ask = other->stream != CU_STREAM_PER_THREAD && other->context == own->context;
+        if (last->end.event ? !timer_is_reached(last->end)
+                            : !last->open || !can_ask || DRIVER(cuStreamQuery, other->stream))
+            return false;
+    }
+    return true;
+}
+
+static void open_gate(struct lane *lane, const struct queue *queue, struct bracket *bracket) {
     while (clock_now() < bracket->end.recorded_at + GATE_DELAY)
         ;
+    bracket->crowded = !other_streams_are_idle(lane, queue);
     bool held = bracket->end.event && !timer_is_reached(bracket->end);
     if (lease_open_gate(&lane->lease) && held)
         return;
@@ -168,7 +183,7 @@ void bracket_close(struct lane *lane, struct queue *queue, struct bracket *brack
         lane->sampling.owed = most(lane->sampling.owed, SINGLES_AFTER_LOST_BATCH);
     }
     if (bracket->gate == GATED)
-        open_gate(lane, bracket);
+        open_gate(lane, queue, bracket);
     bracket->open = false;
     bracket->closed_at = now;
     int64_t predicted = card_time(&lane->concurrency, bracket->predicted);

@@ -15,8 +15,8 @@ struct cost {
     uint32_t typical;
     uint32_t weight;  /* what it counts for in the window: more, if it has lately run much longer */
     uint16_t peak_at; /* the second at which that was */
-    /* How many exact samples `typical` is the mean of. With none it is the least of some upper
-     * bounds, and below 0 it needs so many more of those. */
+    /* How many exact samples `typical` is the mean of. At 0 it comes from samples that may have
+     * been stretched. At -n it also needs n more of those before its launches are batched. */
     int16_t samples;
 };
 

@@ -44,6 +44,7 @@ struct bracket {
     struct mark start, end;
     int64_t follows; /* that time, on the card's clock; 0 until it is known */
     enum { UNGATED, GATED, SPOILT } gate;
+    bool crowded;     /* another of the process's streams had work as its gate opened */
     bool is_sample;   /* it holds one launch, and tells its length */
     bool after_wait;  /* its first event may stand behind a wait */
     bool holds_waits; /* so may any of its launches */
@@ -95,7 +96,7 @@ struct lane {
     int64_t billed_until, latest_end;
 
     struct waiter *waiters;
-    int host_waits; /* threads that are waiting for the card */
+    atomic_int host_waits; /* threads that are waiting for the card */
     int64_t forced_at, throttled_until, throttled;
 
     struct sampling {
@@ -134,6 +135,15 @@ static inline void leave_lane(struct lane *const *lane) {
     RELAXED();                                                                                     \
     __attribute__((cleanup(leave_lane))) struct lane *const lane_to_leave = (entered);             \
     pthread_mutex_lock(&lane_to_leave->lock);                                                      \
+    launcher.in_lane = true
+
+/* The same, but the function returns the rest of the arguments if the lane stays locked. A
+ * profiler's callback may wait for the card while the lane's holder waits for that profiler. */
+#define ENTER_LANE_OR_RETURN(entered, ...)                                                         \
+    RELAXED();                                                                                     \
+    if (!lock_within(&(entered)->lock, SECOND))                                                    \
+        return __VA_ARGS__;                                                                        \
+    __attribute__((cleanup(leave_lane))) struct lane *const lane_to_leave = (entered);             \
     launcher.in_lane = true
 
 /* lane.c */

@@ -5,10 +5,14 @@
 #include "lane.h"
 #include "memory/table.h"
 
-/* Some programs time whole steps, or record events that they never read. So a section admits only
- * this much work, and each launch that would have been looked at counts for a part of it. */
+/* Some programs time whole steps, or record events that they never read. So a section ends after
+ * this much work, or after so many launches beyond its first full batch: fewer, if their lengths
+ * are not yet known. */
 #define SECTION_WEIGHT (50 * MILLISECOND)
-#define SECTION_LAUNCHES 32
+#define SECTION_LAUNCHES 128
+#define SECTION_UNTIMED_LAUNCHES 32
+/* A section of one launch also tells us its length, unless the host's part would swamp that. */
+#define SHORTEST_SAMPLED (100 * MICROSECOND)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct table timing_events;
@@ -61,7 +65,8 @@ void slicer_section_ended(void) {
     if (!batch)
         return;
     batch_close(lane, queue, launcher.section_launched_at);
-    batch->is_sample = batch->launches == 1 && batch->first.names.in_sequence == 0;
+    batch->is_sample = batch->launches == 1 && batch->first.names.in_sequence == 0 &&
+                       batch->predicted >= SHORTEST_SAMPLED;
     sampling_taken(lane, &batch->first, now);
     lane_watch(lane, now);
 }
@@ -69,13 +74,17 @@ void slicer_section_ended(void) {
 bool section_admits(const struct launch *launch) {
     /* XLA's timer first launches a kernel of one thread, which spins until the host has queued the
      * candidate behind it. Holding that back would stall both, until the kernel's timeout. */
-    const uint64_t one_thread = shape_of(1, 1, 1, 1);
-    if (launch->names.shape_before == one_thread && launch->names.shape != one_thread)
+    bool starts_section = !launch->names.in_sequence;
+    if (starts_section && launch->names.shape_before == shape_of(1, 1, 1, 1))
         return true;
     if (!launcher.section)
         return false;
+    /* No sample is taken in a section, so the kernel's length elsewhere has to serve. Its next
+     * launch then joins the batch without the lane's lock, for which it might have to wait. */
+    if (launch->known == NEW_SEQUENCE)
+        cost_set(launch->names.in_sequence, launch->typical);
     launcher.section_ends_batch |= launch->weight >= BATCH_WEIGHT;
-    launcher.section =
-        most(launcher.section - most(launch->weight, SECTION_WEIGHT / SECTION_LAUNCHES), 0);
+    int64_t launches = launch->known == TIMED ? SECTION_LAUNCHES : SECTION_UNTIMED_LAUNCHES;
+    launcher.section = most(launcher.section - most(launch->weight, SECTION_WEIGHT / launches), 0);
     return true;
 }

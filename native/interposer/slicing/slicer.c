@@ -158,10 +158,14 @@ void slicer_stream_waits(CUstream stream) {
             queue->tail->holds_waits = true;
             continue;
         }
-        batch_close(lane, queue, now);
         batches_close_entangled(lane, stream, now);
-        FOR_EACH_QUEUE (each, lane)
-            each->after_wait |= each == queue || (!queue && each->stream == stream);
+        FOR_EACH_QUEUE (each, lane) {
+            /* Just after a change of context, we do not know whose legacy stream is meant. */
+            bool waits = each == queue || (!queue && each->stream == stream);
+            if (each == queue || (waits && !stream))
+                batch_close(lane, each, now);
+            each->after_wait |= waits;
+        }
     }
 }
 
@@ -170,7 +174,7 @@ struct lane *slicer_host_waits(void) {
     launcher.section = 0;
     if (!lane || PEEK(slicer_off) || launcher.in_lane)
         return NULL;
-    ENTER_LANE(lane);
+    ENTER_LANE_OR_RETURN(lane, NULL);
     int64_t now = clock_now();
     struct queue *queue = (struct queue *)launcher.tally;
     if (queue && open_batch_of(queue) && sampling_may_close_early(lane, now))
@@ -180,18 +184,22 @@ struct lane *slicer_host_waits(void) {
     return lane;
 }
 
+static void end_wait(struct lane *lane) {
+    ENTER_LANE_OR_RETURN(lane);
+    int64_t now = clock_now();
+    lane_update(lane, now);
+    struct situation *s = &lane->situation;
+    pace_caught_up(&s->pace, s->backlog.left, s->account.share);
+    lane_watch(lane, now);
+}
+
 void slicer_host_waited(struct lane *lane) {
     if (!lane)
         return;
     launcher.tally = NULL;
     launcher.has_waited = true;
-    ENTER_LANE(lane);
-    int64_t now = clock_now();
-    lane_update(lane, now);
+    end_wait(lane);
     lane->host_waits--;
-    struct situation *s = &lane->situation;
-    pace_caught_up(&s->pace, s->backlog.left, s->account.share);
-    lane_watch(lane, now);
 }
 
 void slicer_leave_stream(CUstream stream) {

@@ -2,7 +2,15 @@
  *
  * Work is timed in brackets: two events around one launch, or around a batch of short ones. A
  * launch that joins its stream's open batch costs a few loads and stores. Any other is admitted by
- * its card's lane, which may hold it back. */
+ * its card's lane, which may hold it back.
+ *
+ *   window   how much work a process may have queued on the card
+ *   weight   what a launch counts for in the window: its usual length, or more if that varies
+ *   streak   work launched since the program last left the card idle for a while
+ *   sample   a launch that has a bracket to itself, so that we learn its length
+ *   gate     a wait that holds a stream until a sample and both its events are queued
+ *   quiet    a pause that the holder of the turn asks of its neighbours, to time its work alone
+ *   section  the launches between two of the program's own timing events */
 #pragma once
 #include "costs.h"
 #include "monitor.h"

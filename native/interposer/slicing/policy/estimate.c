@@ -78,7 +78,7 @@ static void correct(struct switch_cost *cost) {
     if (alone.predicted < ENOUGH_ALONE || disturbed.predicted < ENOUGH_DISTURBED)
         return;
     struct exposure exposure = cost->exposure;
-    /* Our own work in the time for which we were exposed. Each of its slices had its switches. */
+    /* Only the work that ran while neighbours were on the card can have had switches. */
     int64_t own = exposure.time - exposure.used, weight = least(alone.predicted, own / 3);
     if (weight > 0) {
         double unexplained = (double)disturbed.work - (double)disturbed.predicted * ratio(alone);

@@ -16,15 +16,15 @@
 #define ENOUGH_DISTURBED (200 * MILLISECOND)
 #define NEAR_ENOUGH 0.03
 
-/* What the neighbours did while the process had work on the card, and that is not yet set against
- * any of it. */
+/* What the neighbours have done while the process had work on the card. The next bracket to finish
+ * takes it off its own time. */
 struct overlap {
-    int64_t used; /* by those without the turn, as they say */
-    int64_t held; /* the time for which another had the turn */
+    int64_t used; /* card time that those without the turn have reported */
+    int64_t held; /* time for which another had the turn */
     struct exposure {
-        int64_t time;     /* for which some were on the card without the turn */
-        int64_t switches; /* that time, weighted by the switches after each of our slices */
-        int64_t used;     /* of that time, by them */
+        int64_t time;     /* for which any neighbour was on the card without the turn */
+        int64_t switches; /* that time, multiplied by the switches after each of our slices */
+        int64_t used;     /* the part of that time which they have reported as theirs */
     } exposure;
 };
 

@@ -8,7 +8,7 @@
 
 /* How much work may always be queued on the card, where it can no longer be held back. */
 #define NARROWEST_WINDOW (3 * MILLISECOND)
-#define WIDEST_WINDOW (100 * MILLISECOND)
+#define WIDEST_WINDOW (250 * MILLISECOND)
 #define LARGEST_EXCESS (100 * MILLISECOND)
 
 struct run {
@@ -19,8 +19,8 @@ struct run {
 struct pace {
     int64_t at;       /* when it was last advanced */
     int64_t launched; /* the running total of work at that time */
-    /* Had we never held it back, and as it is: a program that has been stopped has lost its lead,
-     * and may leave the card idle where otherwise it would not. */
+    /* `unheld` is how it would run if we had never held it back, and `actual` how it does run. They
+     * differ because a stopped program loses its lead, and may then leave the card idle. */
     struct run unheld, actual;
     int64_t dip;     /* how far its lead has fallen from its peak, since the program last waited */
     int64_t cushion; /* the deepest recent dip: so much queued work keeps its card busy */

@@ -42,7 +42,7 @@ struct policy policy_at_start(void) {
     return (struct policy){.keeps = SAVED_WHILE_IDLE};
 }
 
-/* The card time that its credit would pay for. */
+/* The card time that its credit would pay for. Below 0, it is a debt. */
 static int64_t savings(const struct situation *s) {
     return least(s->now - s->account.share_paid_at, SAVED_WHILE_IDLE) * s->account.share / 100;
 }
@@ -140,11 +140,19 @@ static void leave_turn(struct policy *policy, const struct situation *s) {
     policy->standing = OUTSIDE;
 }
 
+/* When the tenant's debt is paid. Its other processes may run on credit meanwhile, and would keep
+ * moving that moment on. So a waiter keeps its place, as long as the debt is less than a turn. */
+static int64_t credit_comes_at(const struct policy *policy, const struct situation *s) {
+    int64_t paid_at = s->account.share_paid_at;
+    bool keeps_place = policy->standing == WAITING && !policy->burst && savings(s) > -TURN;
+    return keeps_place ? least(policy->rank, paid_at) : paid_at;
+}
+
 /* Takes the place that the balances give at `when`, and says whether that is the first in line. */
 static bool line_up(struct policy *policy, const struct situation *s, int64_t when) {
-    const struct account *account = &s->account;
-    policy->burst = account->share_paid_at > when && may_burst(s, when);
-    policy->rank = policy->burst ? policy_burst_rank(s) : account->share_paid_at;
+    int64_t paid_at = credit_comes_at(policy, s);
+    policy->burst = paid_at > when && may_burst(s, when);
+    policy->rank = policy->burst ? policy_burst_rank(s) : paid_at;
     const struct vcuda_turn_slot own = {.state = policy->burst ? VCUDA_TURN_BURST : 0,
                                         .rank = policy->rank,
                                         .since = policy->since};
@@ -174,7 +182,8 @@ static struct verdict admit_by_turn(struct policy *policy, const struct situatio
         return admit_in_turn(policy, s, weight);
     }
     bool in_line = policy->burst || policy->rank <= s->now;
-    struct verdict verdict = wait_for_bell(s, s->now + (in_line ? LOOK_AGAIN : LONGEST_SLEEP));
+    int64_t latest = in_line ? s->now + LOOK_AGAIN : least(policy->rank, s->now + LONGEST_SLEEP);
+    struct verdict verdict = wait_for_bell(s, latest);
     policy->standing = WAITING;
     policy->until = verdict.until;
     return verdict;
@@ -278,7 +287,7 @@ void policy_review(struct policy *policy, const struct situation *s) {
 
 bool policy_may_force(const struct situation *s) {
     /* The work that waits has been charged for up to a second of that already. */
-    return (s->account.share_paid_at - s->now) * s->account.share / 100 < SECOND;
+    return savings(s) > -SECOND;
 }
 
 struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *s) {

@@ -37,10 +37,10 @@ struct situation {
     struct backlog backlog;
     struct pace pace;
     bool held; /* a launch is being held back */
-    /* A count of the work in its turns that neighbours have disturbed, and what that was when the
-     * cost of their switches was last checked. */
+    /* The running total of work in its turns that ran beside neighbours, now and at the last check
+     * of the switch cost. */
     int64_t disturbed, checked_at;
-    bool check_agreed;
+    bool check_agreed; /* that check found the switch cost to be about right */
 };
 
 /*              its own turn comes               the turn is over
@@ -59,17 +59,17 @@ struct policy {
     bool paused;         /* OUTSIDE: it ran out of credit, and stays still until its debt is paid */
     int64_t rank, since; /* its place in line, or that by which it took the turn */
     int64_t until;       /* WAITING: it looks again by then. HOLDING: later work is a new turn's */
-    int64_t overtime;    /* HOLDING: but for what keeps the running total of work below this */
+    int64_t overtime;    /* HOLDING: the running total of work up to which the turn may overrun */
     int64_t keeps;       /* for how long its tenant's credit may have been saved up */
     int64_t passed_over_since; /* it has been held back with credit in hand; otherwise 0 */
     int64_t distrusts_until;   /* it ignores the turn page */
     struct quiet {
-        int64_t since;      /* 0 unless it is asking for quiet */
-        int64_t covers;     /* it asks until the work that begins by this time should have ended, */
-        int64_t until;      /* which is this */
-        int64_t drained_at; /* neighbours were last seen at work */
-        bool insists;
-        int64_t asks_at, insists_at; /* next, by the count of disturbed work */
+        int64_t since;               /* 0 unless it is asking for quiet */
+        int64_t covers;              /* work that begins before this time is to run undisturbed */
+        int64_t until;               /* when that work should have ended */
+        int64_t drained_at;          /* when neighbours were last seen at work */
+        bool insists;                /* servers that rest between requests must pause too */
+        int64_t asks_at, insists_at; /* the total of disturbed work at which it next does so */
     } quiet;
 };
 
@@ -86,7 +86,8 @@ struct verdict policy_admit(struct policy *policy, const struct situation *situa
                             int64_t weight);
 /* Whether a launch may go out of turn, because earlier work may be waiting for it. */
 bool policy_may_force(const struct situation *situation);
-/* What to tell the neighbours, but for the running total and the lease of a process at work. */
+/* What to tell the neighbours. The caller adds the running total, and the lease of a process that
+ * has work on the card. */
 struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *situation);
 /* Bursters divide the spare time evenly. A newcomer starts near the others, wherever they are. */
 int64_t policy_burst_rank(const struct situation *situation);
