@@ -24,7 +24,8 @@ void bill_switches(struct lane *lane, int64_t holders_time, int64_t now) {
 void report_so_far(struct lane *lane, struct bracket *bracket, int64_t total) {
     int64_t more = most(total - bracket->reported, 0);
     bracket->reported += more;
-    if (policy_holds_turn(&lane->policy))
+    /* Each report is a write to the page, which a process with no neighbours can spare itself. */
+    if (policy_holds_turn(&lane->policy) || lane->looked_at - lane->disturbed_at > SECOND)
         return;
     lane->used += more;
     lane->switches_owed -= switches_owed(&lane->situation.neighbours, more);

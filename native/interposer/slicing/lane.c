@@ -8,6 +8,8 @@
 #define LOOK_PERIOD (200 * MICROSECOND)
 #define POLL_PERIOD MILLISECOND
 #define STUCK_POLL_PERIOD (10 * MILLISECOND)
+/* Waking the poller costs the program a system call, so it stays up through a short pause. */
+#define POLLER_LINGERS MILLISECOND
 /* A batch takes no more launches at this age, so that the policy is asked often enough. */
 #define OLDEST_BATCH (3 * MILLISECOND)
 /* A sleep overshoots by about this much, so the last of a wait that idles the card is spun. */
@@ -201,7 +203,9 @@ static int64_t next_poll(const struct lane *lane, int64_t now) {
         return now + least(time_to_drain(lane, now) + IDLE, holds ? LONGEST_NAP : POLL_PERIOD);
     if (s->backlog.on_card && !s->backlog.moving && !batching)
         return now + STUCK_POLL_PERIOD;
-    return lane->bracket_count ? now + POLL_PERIOD : NEVER;
+    if (lane->bracket_count)
+        return now + POLL_PERIOD;
+    return now - s->backlog.idle_since < POLLER_LINGERS ? now + LONGEST_NAP : NEVER;
 }
 
 /* While the program is launching, the poller stays out of the driver, whose locks it would take
