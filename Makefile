@@ -1,5 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# The tests start hundreds of Pythons, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
@@ -46,7 +48,7 @@ sanitize: venv native
 test-pytorch: venv native .tools/pytorch/installed
 	PYTORCH_PYTHON=$(CURDIR)/.tools/pytorch/bin/python .venv/bin/pytest tests/pytorch
 
-test-install: venv
+test-install: venv native
 	.venv/bin/pytest tests/install
 
 gpu-kit: venv native

@@ -1,5 +1,6 @@
 """The last commit, installed as users would, outside the checkout: `make test-install`."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,8 +9,11 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from elftools.elf.elffile import ELFFile
 
-from tests.native.programs import glibc_versions
+import native
+from native import build
+from tests.native.programs import glibc_versions, symbols
 from tests.native.rig import ROOT
 
 SOURCES = ("wheel", "sdist", "git")
@@ -49,6 +53,7 @@ def test_the_commands_start_and_the_selftest_passes(installed, source, tmp_path)
     options = {"cwd": tmp_path, "env": {"PATH": os.defpath}}
     for name in ("gpu-manager", "gpu-admission", "kubectl-vcuda"):
         run(commands / name, "--help", **options, stdout=subprocess.DEVNULL)
+    run(commands / "vcuda", "replay", "serving", "--core", "30", "--seconds", "1", **options)
     run(commands / "vcuda", "selftest", "--simulate", "--seconds", "2", "--json", "out", **options)
     report = json.loads((tmp_path / "out").read_text())
     assert report["simulated"]
@@ -60,6 +65,15 @@ def test_the_wheel_keeps_the_promise_of_its_manylinux_tag(installed, tmp_path):
     assert "-cp311-abi3-manylinux_2_17_" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
-    libraries = list(tmp_path.rglob("*.so*"))
-    assert len(libraries) == 4
+    libraries = [*tmp_path.rglob("*.so*"), *tmp_path.rglob("virtual-time")]
+    assert len(libraries) == 6
     assert max(version for each in libraries for version in glibc_versions(each)) <= (2, 17)
+
+
+def test_the_library_builds_for_aarch64(tmp_path):
+    build.build_interposer(tmp_path, functools.partial(build.link_library, machine="aarch64"))
+    library = tmp_path / native.INTERPOSER.name
+    with library.open("rb") as file:
+        assert ELFFile(file).get_machine_arch() == "AArch64"
+    assert symbols(library)[0] == symbols(native.INTERPOSER)[0]
+    assert max(glibc_versions(library)) <= (2, 17)

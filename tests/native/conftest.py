@@ -2,9 +2,16 @@ import contextlib
 import itertools
 import os
 
+import cloudpickle
 import pytest
 
 from tests.native.rig import ROOT, Node
+
+
+@pytest.fixture(autouse=True)
+def send_test_code_whole(request):
+    """By name, each process would import the test's module and pytest, in a third of a second."""
+    cloudpickle.register_pickle_by_value(request.module)
 
 
 @pytest.fixture

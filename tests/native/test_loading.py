@@ -1,15 +1,12 @@
 """The library loads anywhere, leaves programs without CUDA alone, and fails closed."""
 
-import functools
 import re
 import shutil
 import subprocess
 
 import pytest
-from elftools.elf.elffile import ELFFile
 
 import native
-from native import build
 from tests.native.checks import room_is
 from tests.native.programs import compile_c, glibc_versions, symbols
 from vcuda.cuda import CudaError, Door
@@ -61,15 +58,6 @@ def test_it_exports_only_hooks_and_needs_only_public_symbols_of_glibc_2_17():
     assert {name for name in exported if not re.match(r"cu[A-Z]|nvml[A-Z]", name)} == {"dlsym"}
     assert not {name for name in imported if re.match(r"cu[A-Z]|nvml|_dl_|__libc_", name)}
     assert max(glibc_versions(native.INTERPOSER)) <= (2, 17)
-
-
-def test_it_builds_for_aarch64(tmp_path):
-    build.build_interposer(tmp_path, functools.partial(build.link_library, machine="aarch64"))
-    library = tmp_path / native.INTERPOSER.name
-    with library.open("rb") as file:
-        assert ELFFile(file).get_machine_arch() == "AArch64"
-    assert symbols(library)[0] == symbols(native.INTERPOSER)[0]
-    assert max(glibc_versions(library)) <= (2, 17)
 
 
 @pytest.mark.parametrize("libc", ["this glibc", "glibc 2.17"])
