@@ -7,6 +7,7 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks._awake import cpus_awake
 from benchmarks._peer import NOBODY, VCUDA, Limiter, add_peer_flags, limiters
 from benchmarks._share_cases import Bench, Case, Figures, all_cases
 from tests.native.loads import MS
@@ -42,7 +43,7 @@ def measure(
     seconds = min(arguments.seconds, UNLIMITED_SECONDS) if limiter is NOBODY else arguments.seconds
     model = {"slice_ns": int(arguments.slice_ms * MS), "eager_events": arguments.eager_events}
     bench = Bench(limiter, seconds, model)
-    with ThreadPoolExecutor(cases[0].at_once) as pool:
+    with cpus_awake(), ThreadPoolExecutor(cases[0].at_once) as pool:
         measured = list(pool.map(lambda case: attempt(case, bench), cases))
     for case, figures in zip(cases, measured, strict=True):
         print(f"  {limiter.name:<11}{case.name:<34}{describe(figures)}", flush=True)
