@@ -135,7 +135,7 @@ class Playback:
                 "buffer_bytes": _LARGEST_COPY,
             },
         )
-        fields = [
+        fields = [  # in the struct's order
             (
                 kind,
                 stream,
