@@ -176,14 +176,19 @@ def test_a_sibling_can_have_at_once_what_was_just_given_back(nvml, take, give_ba
 
 
 @pytest.mark.parametrize("change", [GIB, -GIB], ids=["allocates", "frees"])
-def test_a_neighbour_that_moves_the_cards_count_during_a_load_changes_no_limit(node, nvml, change):
+@pytest.mark.parametrize("managed", [0, PIECE], ids=["plain", "beside managed memory"])
+def test_a_neighbour_that_moves_the_cards_count_during_a_load_changes_no_limit(
+    node, nvml, change, managed
+):
     def load_beside_neighbour(program):
         def let_neighbour_act():
             os.write(os.open(go, os.O_WRONLY), b".")
             os.read(os.open(done, os.O_RDONLY), 1)
 
+        if managed:
+            routes.managed(program.driver, managed)
         while_loading(program, let_neighbour_act)
-        sizes = (ROOM - PIECE + PAGE, ROOM - PIECE)
+        sizes = (ROOM - managed - PIECE + PAGE, ROOM - managed - PIECE)
         return [routes.fill(program.driver, routes.linear, size, 0).granted for size in sizes]
 
     def act(program):
@@ -198,7 +203,7 @@ def test_a_neighbour_that_moves_the_cards_count_during_a_load_changes_no_limit(n
     process = nvml.open(nvml.tenant(memory=CAP))
     node.unlimited().open().begin(act)
     assert eventually(lambda: node.memory() == 2 * CONTEXT - min(change, 0))
-    assert process.run(load_beside_neighbour) == [0, ROOM - PIECE]
+    assert process.run(load_beside_neighbour) == [0, ROOM - managed - PIECE]
 
 
 def test_a_sibling_that_is_stopped_with_a_measurement_owed_holds_up_no_refusal_for_ever(node, nvml):

@@ -144,8 +144,12 @@ void books_correct(int card, uint64_t sequence, int64_t figure) {
     struct books *own = &books[card];
     if (sequence != own->sequence)
         return;
-    own->hidden = clamp(own->hidden, figure - own->highest, figure - own->lowest);
-    own->unproven = 0;
+    int64_t low = figure - own->highest, high = figure - own->lowest;
+    int64_t proven = clamp(own->hidden - own->unproven, low, high);
+    /* Managed memory leaves a range even in a quiet moment, and a wrong guess could stay in it for
+     * ever. So guesses are kept only while allocations blur the figure. */
+    own->hidden = own->changed ? clamp(own->hidden, low, high) : proven;
+    own->unproven = own->hidden - proven;
     publish(card);
 }
 
