@@ -13,7 +13,9 @@ _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]):\n    os.sched_y
 @contextlib.contextmanager
 def cpus_awake() -> Iterator[None]:
     """A hypervisor gives a halted CPU to other guests, and can take milliseconds to bring it back.
-    So each CPU gets a loop at idle priority, which any other thread preempts."""
+    So each CPU gets a loop at idle priority, which a thread that wakes preempts. Across
+    scheduling groups it still takes time from a thread that never sleeps, so it is no use for a
+    load whose speed the host sets."""
     with contextlib.ExitStack() as stack:
         for cpu in os.sched_getaffinity(0):
             command = [sys.executable, "-c", _SPIN, str(os.getpid())]

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks._awake import cpus_awake
 from benchmarks._peer import NOBODY, Limiter
 from tests.native.inside import Program as Inside
 from tests.native.rig import Node
@@ -36,7 +35,6 @@ def _measure(
 ) -> _Measured:
     model = dataclasses.asdict(profile.model)
     with (
-        cpus_awake(),
         tempfile.TemporaryDirectory(prefix="vcuda-bench-") as folder,
         Node(Path(folder), "1x80GiB", profile.multiprocessors, **model) as node,
     ):

@@ -5,6 +5,7 @@ import itertools
 import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks._awake import cpus_awake
@@ -13,6 +14,7 @@ from benchmarks._share_cases import Bench, Case, Figures, all_cases
 from tests.native.loads import MS
 
 UNLIMITED_SECONDS = 3  # nothing steers then, so there is nothing to settle
+HOST_BOUND = {"needs less"}  # groups whose speed is that of a loop on the host
 Results = dict[str, dict[str, dict[str, Figures]]]  # by group, limiter and case
 
 
@@ -43,7 +45,8 @@ def measure(
     seconds = min(arguments.seconds, UNLIMITED_SECONDS) if limiter is NOBODY else arguments.seconds
     model = {"slice_ns": int(arguments.slice_ms * MS), "eager_events": arguments.eager_events}
     bench = Bench(limiter, seconds, model)
-    with cpus_awake(), ThreadPoolExecutor(cases[0].at_once) as pool:
+    awake = nullcontext() if cases[0].group in HOST_BOUND else cpus_awake()
+    with awake, ThreadPoolExecutor(cases[0].at_once) as pool:
         measured = list(pool.map(lambda case: attempt(case, bench), cases))
     for case, figures in zip(cases, measured, strict=True):
         print(f"  {limiter.name:<11}{case.name:<34}{describe(figures)}", flush=True)
