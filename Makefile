@@ -4,10 +4,12 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := native/build.py $(shell find native -name '*.[ch]' -o -name '*.def')
+PROTOS := $(wildcard manager/*/*.proto)
+STUBS ?= .
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
 .PHONY: venv native released demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
-.PHONY: gpu-kit test-kit soak
+.PHONY: gpu-kit test-kit soak stubs test-released kubectl-plugin
 
 venv: .venv/installed
 
@@ -25,11 +27,20 @@ native: .venv/built
 released: venv
 	.venv/bin/python -m tests.released
 
+# The compiler's version is the oldest protobuf that its stubs run on, so it is kept old.
+.tools/protoc/installed:
+	$(PYTHON) -m venv .tools/protoc
+	.tools/protoc/bin/pip install --quiet grpcio-tools==1.66.2
+	touch $@
+
+stubs: .tools/protoc/installed
+	.tools/protoc/bin/python -m grpc_tools.protoc -I. --python_out=$(STUBS) --pyi_out=$(STUBS) $(PROTOS)
+
 demo: venv native
 	.venv/bin/python -m manager.demo
 
 test: venv native
-	.venv/bin/pytest --quiet --numprocesses 2 --dist worksteal
+	.venv/bin/pytest --quiet --numprocesses 3 --dist worksteal
 
 soak: venv native
 	.venv/bin/python -m tests.slicing.soak $(SOAK)
@@ -51,6 +62,13 @@ test-pytorch: venv native .tools/pytorch/installed
 test-install: venv native
 	.venv/bin/pytest tests/install
 
+test-released: venv native released
+	.venv/bin/pytest --quiet --numprocesses 2 tests/compatibility
+	.venv/bin/python -m tests.compatibility.released_tests
+
+kubectl-plugin:
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist deploy/kubectl/
+
 gpu-kit: venv native
 	.venv/bin/python -m vcuda.kit.packing.build dist/vcuda-gpu-kit.pyz
 
@@ -60,7 +78,7 @@ gpu-check: gpu-kit
 		$(if $(FRAMEWORKS),--frameworks '$(FRAMEWORKS)') $(STAGES)
 
 test-kit: venv native
-	.venv/bin/pytest --quiet tests/rehearsal
+	.venv/bin/pytest --quiet tests/kit tests/rehearsal
 
 e2e: venv native released
 	tests/deploy/prepare image
@@ -76,4 +94,4 @@ bench: venv native
 	set -e; for name in $(BENCHMARKS); do .venv/bin/python -m benchmarks.$$name; done
 
 clean:
-	rm -rf .venv .tools build dist *.egg-info native/lib native/*.so
+	rm -rf .venv .tools build dist *.egg-info native/lib vcuda/*.so deploy/kubectl/build deploy/kubectl/*.egg-info

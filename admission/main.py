@@ -7,15 +7,15 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from admission.books import Books
-from admission.daemon import Address, Listener, serve
-from admission.replica import Replica
-from admission.server import Routes
+from admission.cache.cluster import Cache
+from admission.server.daemon import Address, Listener, serve
+from admission.server.replica import Replica
+from admission.server.routes import Routes
+from admission.server.tls import Certificate
 from admission.simulate.command import simulate
-from admission.tls import Certificate
 from vcuda import __version__
-from vcuda.errors import UserError, exit_on_user_error
-from vcuda.flags import FlagParser, is_port, start_logging, with_environment
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.flags import FlagParser, is_port, start_logging, with_environment
 from vcuda.kube import connect
 from vcuda.placement import POLICY_NAMES
 
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     listeners = list(_listeners(options))
     client = connect(options.kubeconfig, options.master)
     lease = (options.lease_namespace, options.lease_name) if options.leader_elect else None
-    asyncio.run(serve(Replica(client, Books(options.policy), lease), listeners))
+    asyncio.run(serve(Replica(client, Cache(options.policy), lease), listeners))
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -106,5 +106,5 @@ def gpushare_main() -> None:
     logging.getLogger().setLevel(level)
     port = os.environ.get("PORT", "")
     address = Address(None, int(port) if is_port(port) else GPUSHARE_PORT, "PORT")
-    replica = Replica(connect(), Books(POLICY_NAMES[0]))
+    replica = Replica(connect(), Cache(POLICY_NAMES[0]))
     asyncio.run(serve(replica, [Listener("the extender", address, Routes.extender)]))

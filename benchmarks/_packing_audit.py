@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from admission.simulate.traces import CONTAINER
+from admission.simulate.trace import CONTAINER
 
 
 def audit(nodes, outcomes, *, departures=False) -> None:
@@ -23,9 +23,9 @@ def audit(nodes, outcomes, *, departures=False) -> None:
             _, _, row, minors, on_host, on_card = heapq.heappop(running)
             host[row] += on_host
             free[row, minors] += on_card
-        _, core, memory, _ = next(iter(pod.request.containers), ("", 0, 0, None))
-        on_host, on_card = (pod.request.cpu, pod.request.ram), (min(core, 100), memory)
-        count, wanted = -(-core // 100), pod.request.selector.models
+        _, count, core, memory, *_ = next(iter(pod.request.containers), ("", 0, 0, 0))
+        on_host, on_card = (pod.request.cpu, pod.request.ram), (core, memory)
+        wanted = pod.request.selector.models
         if choice is None:
             holding = (free >= on_card).all(axis=2) & (np.isin(models, wanted) if wanted else True)
             fits = (host >= on_host).all(axis=1) & (holding.sum(axis=1) >= count)

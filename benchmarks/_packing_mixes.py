@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from admission.simulate.traces import MILLI, TraceNode, TracePod, make_node, make_pod
-from vcuda.requests import CardSelector
-from vcuda.sizes import GIB, MIB
+from admission.simulate.trace import MILLI, TraceNode, TracePod, make_node, make_pod
+from vcuda.common.sizes import GIB, MIB
+from vcuda.model.requests import CardSelector
 
 Pods = Sequence[TracePod]
 

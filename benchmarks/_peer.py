@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import native
 from tests import released
 from tests.native.rig import Guest, Node
-from vcuda.sizes import GIB, MIB
+from vcuda.common.libraries import INTERPOSER
+from vcuda.common.sizes import GIB, MIB
 
 HAMI_VARIABLES = (
     "CUDA_DEVICE_SM_LIMIT={core}",
@@ -44,7 +44,7 @@ class Limiter:
         return Guest(node, {**variables, "LD_PRELOAD": self.library})
 
 
-VCUDA = Limiter("vcuda", str(native.INTERPOSER), reads_quota=True)
+VCUDA = Limiter("vcuda", str(INTERPOSER), reads_quota=True)
 NOBODY = Limiter("no limiter")
 
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from native._formats import lib
 from tests.slicing import programs
 from tests.slicing.promises import Result
-from vcuda.launches import read_launches
+from vcuda._formats import lib
 from vcuda.replay import shapes
+from vcuda.replay.launches import read_launches
 from vcuda.replay.outcomes import Party, percentile
 from vcuda.replay.programs import MS, US, Program, from_launches
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
 
 # Enough to fill an H100. Some limiters count blocks, and would not notice a kernel of one.
 FULL_GRID = 2048

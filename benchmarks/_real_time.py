@@ -11,11 +11,11 @@ from benchmarks._peer import NOBODY, Limiter
 from tests.native.inside import Program as Inside
 from tests.native.rig import Node
 from tests.slicing.promises import Result, SwitchMeter, need
-from vcuda.cuda import Driver
-from vcuda.profiles import Profile
+from vcuda.host.cuda import Driver
 from vcuda.replay import live
 from vcuda.replay.outcomes import Outcome, Party
 from vcuda.replay.programs import Program
+from vcuda.simulator.profiles import Profile
 
 WARM_UP = 2  # a peer may steer by NVML's samples, which come slowly
 _Measured = tuple[list[Outcome], list[float], list[float]]

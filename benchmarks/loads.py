@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-import native
 from manager.monitoring.reports import Reports
 from tests.native.measuring import InPod, WithoutManager
 from tests.native.programs import compile_c
 from tests.native.rig import Node
-from vcuda.sizes import GIB
+from vcuda.common.libraries import INTERPOSER, SIMULATED_CUDA
+from vcuda.common.sizes import GIB
 
 NVML_NS = 4_500_000
 ROUNDS = 100
@@ -54,7 +54,7 @@ def summary(times: list[float] | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loads", description=__doc__)
-    parser.add_argument("--library", type=Path, default=native.INTERPOSER, help="a libvcuda.so")
+    parser.add_argument("--library", type=Path, default=INTERPOSER, help="a libvcuda.so")
     parser.add_argument("--reports", help="another version's manager/monitoring/reports.py")
     options = parser.parse_args()
     reports = runpy.run_path(options.reports)["Reports"] if options.reports else Reports
@@ -68,7 +68,7 @@ def main() -> None:
     ):
         alone = WithoutManager(node, NVML_NS)
         source = Path(__file__).with_suffix(".c")
-        program = compile_c(Path(name) / "loads", source, native.SIMULATED_CUDA)
+        program = compile_c(Path(name) / "loads", source, SIMULATED_CUDA)
         for case, title in CASES.items():
             time.sleep(1)  # the manager regains its allowance
             environments = (

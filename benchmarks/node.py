@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from manager.kubelet import wire
+from manager.deviceplugin import api_pb2
 from tests.e2e.tenant import build_tenant, fetch
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
+from vcuda.common.sizes import MIB
 from vcuda.dialects.tencent import CORE, MEMORY
-from vcuda.sizes import MIB
 
 CARDS = 8
 CONTAINERS = (0, 25, 50, 100)
@@ -72,7 +72,7 @@ def measure_starts(rig: Rig) -> None:
         times.append(rig.kubelet.seconds_in_calls * 1000)
         rig.kubelet.seconds_in_calls = 0
         for resource in (CORE, MEMORY) * 2:
-            rig.kubelet.call(resource, "GetDevicePluginOptions", wire.Empty())
+            rig.kubelet.call(resource, "GetDevicePluginOptions", api_pb2.Empty())
         baseline.append(rig.kubelet.seconds_in_calls * 1000)
         rig.kubelet.forget(created)
         rig.api.delete("pods", f"new-{n}")

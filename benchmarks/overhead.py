@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 
-import native
 from benchmarks._peer import NOBODY, VCUDA, Limiter, add_peer_flags, limiters
 from tests.native.loads import MS
 from tests.native.programs import compile_c
 from tests.native.rig import Guest, Node
-from vcuda.sizes import GIB, KIB, MIB, TIB
+from vcuda.common.libraries import SIMULATED_CUDA
+from vcuda.common.sizes import GIB, KIB, MIB, TIB
 
 RUNS = 5
 CROWD = 200
@@ -84,7 +84,7 @@ def main() -> None:
         Node(Path(name), f"{TIB}B", zero_cost=True) as node,
     ):
         source = Path(__file__).with_suffix(".c")
-        program = compile_c(Path(name) / "overhead", source, native.SIMULATED_CUDA)
+        program = compile_c(Path(name) / "overhead", source, SIMULATED_CUDA)
         for column, title in enumerate(("ns", "other driver calls")):
             compare(
                 f"a launch, {title}",

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from admission.simulate.replay import Replay, inflate, served_share
-from admission.simulate.traces import read_nodes, read_pods
+from admission.simulate.trace import read_nodes, read_pods
 from benchmarks._packing_audit import audit
 from benchmarks._packing_mixes import a_day, mixes
 

@@ -13,8 +13,8 @@ from benchmarks._peer import NOBODY, Limiter, add_peer_flags, limiters
 from benchmarks._program_cases import ROWS, Case, all_cases, named_programs
 from tests.slicing import promises
 from tests.slicing.promises import Result
-from vcuda.profiles import Profile, find_profile
 from vcuda.replay.programs import MS, US
+from vcuda.simulator.profiles import Profile, find_profile
 
 Results = dict[str, list[Result]]  # of one case, by limiter
 Measured = tuple[Results, dict[str, int]]  # with each limiter's longest idle time

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 
-import native
 from benchmarks import scheduler_latency
 from benchmarks._share_cases import Figures
 from benchmarks.node import report
@@ -25,7 +24,8 @@ from tests.manager.rig import Rig, gpu_pod
 from tests.native.programs import compile_c
 from tests.native.rig import Node
 from tests.waiting import eventually
-from vcuda.sizes import MIB, TIB
+from vcuda.common.libraries import SIMULATED_CUDA
+from vcuda.common.sizes import MIB, TIB
 
 SECONDS = 10
 SHARE = 50
@@ -121,7 +121,7 @@ def main() -> None:
     gc.disable()  # collecting the mocks' objects would be timed as the daemons' work
     with tempfile.TemporaryDirectory() as name:
         tenant, source = build_tenant(Path(name)), Path(__file__).with_name("overhead.c")
-        timer = compile_c(Path(name) / "overhead", source, native.SIMULATED_CUDA)
+        timer = compile_c(Path(name) / "overhead", source, SIMULATED_CUDA)
         compare("Processes in a container", lambda count: container(tenant, timer, count), 10)
         compare("Containers on a node", lambda count: node(tenant, count), 25)
     compare("Nodes in a cluster, with ten pods each", cluster, 500)

@@ -17,7 +17,7 @@ import yaml
 from tests.e2e.harness import PODS, Cluster, container, pod
 from tests.fakes.objects import CORE, MEMORY, cards, node
 from tests.waiting import wait_for
-from vcuda.kube import Pod, Watcher, connect
+from vcuda.kube import Informer, Pod, connect
 
 ROOT = Path(__file__).parents[1]
 NODES = 1000
@@ -71,7 +71,7 @@ def rate(cluster: Cluster, config: dict) -> tuple[float, float]:
     cluster.stop("scheduler")
     create_all(cluster, PODS, map(gpu_pod, range(PODS_A_ROUND)))
     binds = Binds()
-    watcher = Watcher(connect(str(cluster.kubeconfig)), PODS, Pod, binds)
+    watcher = Informer(connect(str(cluster.kubeconfig)), PODS, Pod, binds)
     watcher.start()
     watcher.synced.wait()
     began, outside = time.monotonic(), outside_cpu_seconds()

@@ -1,6 +1,6 @@
 """`make demo`: three tenants on one card, with no root and no cluster.
 
-The books, the placement, the report sockets and the library are the ones that a node runs. Only
+The placement, the quotas, the report sockets and the library are the ones that a node runs. Only
 the kubelet is missing, so the tenants are plain processes.
 """
 
@@ -14,30 +14,29 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from manager.books import Books
-from manager.driver.nvml import Nvml
-from manager.events import refusal_text
-from manager.grants import Tenancy
-from manager.inventory import Inventory
-from manager.monitoring.reports import Reports
-from manager.pods import NodePod
-from manager.state import State
+from manager.cards.inventory import Inventory
+from manager.cards.nvml import Nvml
+from manager.containers.state import State
+from manager.core.grants import Tenancy
+from manager.core.node import shares_on
+from manager.monitoring.reports import Reports, refusal_text
 from vcuda import run, top
-from vcuda.cards import Card
-from vcuda.dialects import gpushare, tencent
-from vcuda.errors import UserError, exit_on_user_error
-from vcuda.flags import FlagParser
-from vcuda.loops import Loop
-from vcuda.messages import Message
-from vcuda.pages import ComputePolicy
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.flags import FlagParser
+from vcuda.common.loops import Loop
+from vcuda.common.sizes import format_size
+from vcuda.dialects import tencent
+from vcuda.model.cards import Card
+from vcuda.model.requests import ContainerRequest, PodRequest, total_usage
 from vcuda.placement import NoRoomError
-from vcuda.simulator import CardCount, Simulator
-from vcuda.sizes import format_size
+from vcuda.placement.node import Used, place
+from vcuda.simulator.node import CardCount, Simulator
+from vcuda.tenants.messages import Message
+from vcuda.tenants.pages import ComputePolicy
 
 SHARES = {"notebook": 20, "inference": 30, "training": 50}
 KERNEL_MILLISECONDS = {"notebook": 10, "inference": 0.5, "training": 2}
@@ -53,7 +52,7 @@ class Demo(ExitStack):
         self._console = console
         self._simulator: Simulator | None = None
         self._nvml, self._card = self._find_card(simulate)
-        self._books = Books(state, ComputePolicy.TURNS, gpushare.DEFAULT_MEMORY_UNIT)
+        self._used: Used = {}
         self._reports = Reports(self._nvml.process_memory, self._on_refusal)
         self._refusals: list[str] = []
         self._tenants: dict[str, subprocess.Popen[bytes]] = {}
@@ -95,14 +94,12 @@ class Demo(ExitStack):
         units = _free_memory(self._nvml, self._card) * core // 100 // tencent.MEMORY_UNIT
         if not units:
             raise UserError(f"the card has too little free memory; {SIMULATE_HINT}")
-        limits = {tencent.CORE: core, tencent.MEMORY: units}
-        manifest = {
-            "metadata": {"namespace": "demo", "name": name, "uid": name},
-            "spec": {"containers": [{"name": name, "resources": {"limits": limits}}]},
-        }
-        self._books.place(msgspec.convert(manifest, NodePod), [self._card], [])
-        tenancy = self._books.bind(name, name, self._state.new_tenant().directory.name)
-        assert tenancy
+        asked = PodRequest((ContainerRequest(name, 1, core, units * tencent.MEMORY_UNIT),))
+        cards = [self._card]
+        (share,) = shares_on(asked, place(asked, cards, self._used), cards)
+        self._used = total_usage([self._used, {self._card.minor: share.request.usage_of(cards[0])}])
+        quota = share.quota(None, ComputePolicy.TURNS)
+        tenancy = Tenancy(name, "demo", name, name, self._state.new_tenant(), quota)
         tenancy.tenant.prepare(name, tenancy.quota)
         self._reports.open(tenancy)
         memory = format_size(units * tencent.MEMORY_UNIT)

@@ -13,22 +13,23 @@ from collections.abc import Callable, Sequence
 import msgspec
 from prometheus_client import generate_latest
 
-import native
 import vcuda
-from manager import labels, publishing
-from manager.capacity import TooManyUnitsError
-from manager.driver.source import DriverSource, simulated_source
-from manager.events import Events
-from manager.kubelet.plugin import check_directory
+from manager import publishing
+from manager.cards import labels
+from manager.cluster.events import Events
+from manager.containers.source import DriverSource, simulated_source
+from manager.containers.state import State
+from manager.deviceplugin.offers import TooManyUnitsError
+from manager.deviceplugin.server import check_directory
 from manager.node import ManagedNode
 from manager.settings import Settings, parse_settings
-from manager.state import State
 from manager.web import Reply, WebServer, verdict
-from vcuda.errors import UserError, exit_on_user_error
-from vcuda.flags import start_logging
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.flags import start_logging
+from vcuda.common.libraries import INTERPOSER
+from vcuda.common.loops import Loop
 from vcuda.host.driver_files import DriverFiles, find_driver, loaded_version
 from vcuda.kube import ApiError, connect
-from vcuda.loops import Loop
 
 DRIVER_CHECK_SAMPLES = 15  # sample periods between looks for a new driver
 EVENT_SECONDS = 0.5
@@ -49,8 +50,8 @@ class Daemon:
         self._state.check_is_the_hosts(settings.plugin_directory)
         self._state.check()
         check_directory(settings.plugin_directory)
-        if not native.INTERPOSER.is_file():
-            raise UserError(f"{native.INTERPOSER} is missing; install the package again")
+        if not INTERPOSER.is_file():
+            raise UserError(f"{INTERPOSER} is missing; install the package again")
         self._client = connect(settings.kubeconfig)
         self._events = Events(self._client, settings.node)
         self._source = DriverSource(settings.driver_root)

@@ -1,22 +1,12 @@
-"""What the manager writes to the API server: the node's cards, and each pod's."""
+"""What the manager writes on its own Node."""
 
 from collections.abc import Mapping, Sequence
-from http import HTTPStatus
-from typing import TypeVar
 
-from manager.books import Books
-from manager.grants import Grant
-from manager.labels import node_labels
-from manager.pods import NodePod, Pods
+from manager.cards.labels import node_labels
 from manager.settings import Settings
-from vcuda import dialects
-from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
-from vcuda.dialects import gpushare
 from vcuda.kube import ApiError, Client, Node
 from vcuda.kube.client import node_path
-from vcuda.kube.unreadable import UnreadableError
-
-Value = TypeVar("Value", str, str | None)
+from vcuda.model.cards import CARDS_ANNOTATION, Card, encode_cards
 
 
 def own_node(client: Client, name: str) -> Node:
@@ -45,50 +35,13 @@ class NodeRecord:
             client.patch_node(name, annotations=changes)
         if labels := _changes(wanted, self.labels):
             client.patch_node(name, labels=labels)
-        # No plugin serves gpushare's count, and a kubelet that restarts can zero it.
-        stated = {
-            said.get(gpushare.COUNT) for said in (node.status.capacity, node.status.allocatable)
-        }
-        if self._settings.gpushare and stated != {str(len(cards))}:
-            client.set_node_capacity(name, {gpushare.COUNT: len(cards)})
+        # A kubelet that restarts can zero a resource that no plugin offers.
+        for dialect in (one for one in self._settings.dialects if one.is_served):
+            for resource, amount in dialect.stated_resources(cards).items():
+                said = {node.status.capacity.get(resource), node.status.allocatable.get(resource)}
+                if said != {str(amount)}:
+                    client.set_node_capacity(name, {resource: amount})
 
 
-class PodRecords:
-    """Keeps each pod's annotations true, whoever edits them: the extender counts by them."""
-
-    def __init__(self, client: Client, pods: Pods, books: Books) -> None:
-        self._client = client
-        self._pods = pods
-        self._books = books
-        self._checked: dict[str, tuple[NodePod, Grant, Sequence[Card]]] = {}  # by UID
-
-    def publish(self, cards: Sequence[Card]) -> None:
-        grants, failure = self._books.grants, None
-        self._checked = {uid: seen for uid, seen in self._checked.items() if uid in grants}
-        for uid, grant in grants.items():
-            pod = self._pods.get(uid)
-            if pod is None or self._checked.get(uid) == (pod, grant, cards):
-                continue
-            try:
-                self._correct(pod, grant, cards)
-                self._checked[uid] = pod, grant, cards
-            except UnreadableError:
-                continue  # it has been logged, and its grant stands
-            except ApiError as error:
-                if error.status == 0:
-                    raise
-                if error.status != HTTPStatus.NOT_FOUND:
-                    failure = error  # one pod's refusal must not hold up the others
-        if failure:
-            raise failure
-
-    def _correct(self, pod: NodePod, grant: Grant, cards: Sequence[Card]) -> None:
-        placement = grant.placement(cards)
-        if all(len(placement[share.container]) == len(share.cards) for share in grant.shares):
-            wanted = dialects.node_annotations(pod, placement, cards, self._books.memory_unit)
-            if changes := _changes(wanted, pod.metadata.annotations):
-                self._client.annotate_pod(pod, changes)
-
-
-def _changes(wanted: Mapping[str, Value], present: Mapping[str, str]) -> dict[str, Value]:
+def _changes(wanted: Mapping[str, str | None], present: Mapping[str, str]) -> dict[str, str | None]:
     return {key: value for key, value in wanted.items() if present.get(key) != value}

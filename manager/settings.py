@@ -9,13 +9,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 import vcuda
-from manager.labels import parse_labels
+from manager.cards.labels import parse_labels
 from manager.upstream.files import extra_devices, extra_driver_files
-from vcuda.dialects import gpushare
-from vcuda.flags import FlagParser, is_port, with_environment
+from vcuda.common.flags import FlagParser, is_port, with_environment
+from vcuda.dialects import DIALECTS, gpushare
+from vcuda.dialects.protocol import Dialect
 from vcuda.host import kubelet
-from vcuda.pages import ComputePolicy
-from vcuda.tenants import NODE_STATE_DIRECTORY
+from vcuda.tenants.directory import NODE_STATE_DIRECTORY
+from vcuda.tenants.pages import ComputePolicy
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,10 @@ class Settings:
     query_addr: str
     query_port: int
     verbosity: int
+
+    @property
+    def dialects(self) -> list[Dialect]:
+        return [dialect.on_node(vars(self)) for dialect in DIALECTS]
 
 
 def parse_settings(arguments: Sequence[str] | None = None) -> Settings:

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
-from vcuda.errors import UserError, printable
+from vcuda.common.errors import UserError, printable
 
 MAX_CLIENTS = 64  # at once; a newcomer displaces the oldest
 CLIENT_SECONDS = 5

@@ -1,10 +1,5 @@
-"""Where the built libraries are. `native._formats` holds the structs of include/formats.h."""
+"""The C sources, their build, and under lib/ what it makes. No other package imports this one."""
 
-from pathlib import Path
+from vcuda.common.libraries import INTERPOSER, LIBRARIES, SIMULATED_CUDA, SIMULATED_NVML
 
-LIBRARIES = Path(__file__).resolve().parent / "lib"
-INTERPOSER = LIBRARIES / "libvcuda.so"
-SIMULATED_CUDA = LIBRARIES / "simulator" / "libcuda.so.1"
-SIMULATED_NVML = LIBRARIES / "simulator" / "libnvidia-ml.so.1"
-PLAYER = LIBRARIES / "replay" / "libplayer.so"
-VIRTUAL_TIME = LIBRARIES / "replay" / "virtual-time"
+__all__ = ["INTERPOSER", "LIBRARIES", "SIMULATED_CUDA", "SIMULATED_NVML"]

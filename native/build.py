@@ -107,7 +107,7 @@ def formats() -> FFI:
         text = re.sub(r'(?m)^#define (\w+) ".*', r"static char *const \1;", header.read_text())
         builder.cdef(re.sub(r"(?m)^#.*", "", text))
     builder.set_source(
-        "native._formats",
+        "vcuda._formats",
         "".join(f'#include "{header.name}"\n' for header in STRUCT_HEADERS),
         include_dirs=[str(NATIVE / "include")],
         depends=[str(header.relative_to(NATIVE.parent)) for header in STRUCT_HEADERS],

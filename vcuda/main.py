@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from vcuda import __version__, doctor, run
-from vcuda.errors import UserError, exit_on_user_error
-from vcuda.profiles import find_profile
-from vcuda.simulator import DEFAULT_CARDS
-from vcuda.sizes import parse_size
-from vcuda.tenants import NODE_STATE_DIRECTORY
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.sizes import parse_size
+from vcuda.simulator.node import DEFAULT_CARDS
+from vcuda.simulator.profiles import find_profile
+from vcuda.tenants.directory import NODE_STATE_DIRECTORY
 
 
 class _Parser(argparse.ArgumentParser):

@@ -14,14 +14,14 @@ from typing import NoReturn
 
 import pynvml
 
-import native
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
+from vcuda.common.libraries import INTERPOSER
+from vcuda.common.sizes import format_size
 from vcuda.host.nvml import start_nvml
-from vcuda.pages import MAX_TENANT_CARDS, CardQuota, Quota
-from vcuda.profiles import BUILT_IN, Profile
-from vcuda.simulator import DEFAULT_CARDS, Simulator
-from vcuda.sizes import format_size
-from vcuda.tenants import CONTAINER_CONFIG, TENANT_VARIABLE, TURNS, Tenant, tenants_in
+from vcuda.simulator.node import DEFAULT_CARDS, Simulator
+from vcuda.simulator.profiles import BUILT_IN, Profile
+from vcuda.tenants.directory import CONTAINER_CONFIG, TENANT_VARIABLE, TURNS, Tenant, tenants_in
+from vcuda.tenants.pages import MAX_TENANT_CARDS, CardQuota, Quota
 
 STATE_VARIABLE = "VCUDA_STATE_DIR"
 _PREFIX = "run-"
@@ -113,7 +113,7 @@ def admit(state: Path, name: str, quota: Quota) -> tuple[Tenant, int]:
 
 
 def environment_of(tenant: Tenant, inherited: dict[str, str]) -> dict[str, str]:
-    library = str(native.INTERPOSER)
+    library = str(INTERPOSER)
     if " " in library or ":" in library:
         raise UserError(f"LD_PRELOAD cannot name {library}: install vcuda in a path without spaces")
     preload = " ".join(filter(None, [library, inherited.get("LD_PRELOAD")]))

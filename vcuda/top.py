@@ -13,12 +13,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from vcuda.bars import bar
-from vcuda.errors import printable
-from vcuda.pages import CardUsage
-from vcuda.sizes import format_size
-from vcuda.tenants import Tenant, tenants_in
-from vcuda.versions import FormatError
+from vcuda.common.bars import bar
+from vcuda.common.errors import FormatError, printable
+from vcuda.common.sizes import format_size
+from vcuda.tenants.directory import Tenant, tenants_in
+from vcuda.tenants.pages import CardUsage
 
 REFRESH_SECONDS = 0.5
 # Turns are 20 ms long, so a shorter average would flicker.

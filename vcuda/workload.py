@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vcuda.cuda import OUT_OF_MEMORY, CudaError, Driver
-from vcuda.errors import UserError, exit_on_user_error
-from vcuda.sizes import parse_size
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.sizes import parse_size
+from vcuda.host.cuda import OUT_OF_MEMORY, CudaError, Driver
 
 # It counts rather than watching a clock, so time spent switched out gets no work done. The
 # barrier keeps the compiler from removing the loop.

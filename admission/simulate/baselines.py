@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vcuda.cards import MAX_CARDS
+from vcuda.model.cards import MAX_CARDS
+from vcuda.model.requests import WHOLE_CARD, CardSelector, PodRequest
 from vcuda.placement.fleet import Fleet, Floats, Ints
 from vcuda.placement.node import fullest_first
 from vcuda.placement.policies import Options
-from vcuda.requests import WHOLE_CARD, CardSelector, PodRequest
 
 TYPICAL_SHARE = 0.95  # of the pods, covered by the shapes that FGD guards
 BEST_FIT_CPU_SCALE = 256_000
@@ -41,7 +41,7 @@ class _Shape(NamedTuple):
 
     @classmethod
     def of(cls, request: PodRequest) -> "_Shape":
-        return cls(request.cpu, sum(c.core for c in request.containers), request.selector)
+        return cls(request.cpu, sum(c.total_core for c in request.containers), request.selector)
 
 
 class FragmentationGradientDescent:

@@ -12,9 +12,9 @@ from rich.table import Table
 
 from admission.simulate.plot import Curve, check_can_plot, plot_allocation
 from admission.simulate.replay import REPLAY_POLICIES, Outcome, Replay, inflate, served_share
-from admission.simulate.traces import CONTAINER, read_nodes, read_pods
-from vcuda.errors import UserError
-from vcuda.flags import FlagParser
+from admission.simulate.trace import CONTAINER, read_nodes, read_pods
+from vcuda.common.errors import UserError
+from vcuda.common.flags import FlagParser
 
 MAX_INFLATION = 10
 

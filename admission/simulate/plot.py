@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from admission.simulate.replay import Outcome
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 
 FORMATS = (".png", ".svg", ".pdf")
 MAX_POINTS = 400

@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from admission.simulate.baselines import BestFit, FragmentationGradientDescent, LeastAllocated
-from admission.simulate.traces import MILLI, TraceNode, TracePod
-from vcuda.errors import UserError
+from admission.simulate.trace import MILLI, TraceNode, TracePod
+from vcuda.common.errors import UserError
+from vcuda.model.requests import NOTHING, Usage, booking
 from vcuda.placement import POLICY_NAMES
-from vcuda.placement.fleet import UNKNOWN_NODE, NodeState
+from vcuda.placement.counting import NodeInfo
+from vcuda.placement.fleet import UNKNOWN_NODE
 from vcuda.placement.planner import Choice, Planner
 from vcuda.placement.policies import Policy
-from vcuda.requests import NOTHING, Usage, booking
 
 REPLAY_POLICIES = (*POLICY_NAMES, "fgd", "bestfit")
 MAX_ARRIVALS = 2_000_000
@@ -80,7 +81,7 @@ class Replay:
         self._capacity = capacity(nodes)
         self._node_rows = slice(UNKNOWN_NODE + 1, UNKNOWN_NODE + 1 + len(nodes))
         for node in nodes:
-            self._planner.fleet.set(node.name, NodeState(node.cards, {}, node.cpu, node.ram))
+            self._planner.fleet.set(node.name, NodeInfo(node.cards, {}, node.cpu, node.ram))
 
     def run(self, arrivals: Iterable[TracePod], *, departures: bool = False) -> Iterator[Outcome]:
         """With `departures`, arrivals must come in order of time, and each leaves at its end."""
@@ -116,7 +117,7 @@ class Replay:
         used = dict(used)
         for minor, (core, memory) in booking(pod.request, choice.placement, cards).items():
             used[minor] = used.get(minor, NOTHING).plus(Usage(sign * core, sign * memory))
-        state = NodeState(cards, used, cpu - sign * pod.request.cpu, ram - sign * pod.request.ram)
+        state = NodeInfo(cards, used, cpu - sign * pod.request.cpu, ram - sign * pod.request.ram)
         self._planner.fleet.set(choice.node, state)
 
 

@@ -4,24 +4,24 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from manager.grants import Tenancy
+from manager.core.grants import Tenancy
 from manager.monitoring import processes
-from manager.monitoring.census import Census
+from manager.monitoring.sampling import UsageSample
 
 log = logging.getLogger(__name__)
 
 
-class DriverLimits:
+class CgroupLimits:
     def __init__(self, limit_memory: Callable[[str, Path, int], bool]) -> None:
         self._limit_memory = limit_memory
         self._tried: set[tuple[str, str]] = set()
 
-    def apply(self, census: Census, tenancies: Mapping[str, Tenancy]) -> None:
+    def apply(self, sample: UsageSample, tenancies: Mapping[str, Tenancy]) -> None:
         earlier, self._tried = self._tried, set()
         mount = processes.cgroup2_mount()
         for token, tenancy in tenancies.items():
             for card in tenancy.quota.cards:
-                use = census.uses.get((token, card.uuid))
+                use = sample.uses.get((token, card.uuid))
                 if not (mount and use and card.memory):
                     continue
                 for cgroup in use.cgroups:

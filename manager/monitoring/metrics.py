@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from manager.driver.nvml import Nvml
-from manager.grants import Tenancy
-from manager.monitoring.census import Census
+from manager.cards.nvml import Nvml
+from manager.core.grants import Tenancy
+from manager.monitoring.sampling import UsageSample
 from manager.monitoring.watchdog import Offence
-from vcuda.cards import Card
+from vcuda.model.cards import Card
 
 _CARD_LABELS = ("card", "uuid")
 _CONTAINER_LABELS = ("namespace", "pod", "container", *_CARD_LABELS)
@@ -48,25 +48,25 @@ class _Families:
                 self.by_name[name].add_metric(labels, value)
 
 
-def card_metrics(cards: Sequence[Card], nvml: Nvml, census: Census) -> Iterator[Metric]:
+def of_cards(cards: Sequence[Card], nvml: Nvml, sample: UsageSample) -> Iterator[Metric]:
     families = _Families("card", _CARD, (*_CARD_LABELS, "model"))
     for card in cards:
-        memory, strangers = nvml.memory(card.uuid), census.strangers.get(card.uuid)
+        memory, unmanaged = nvml.memory(card.uuid), sample.unmanaged.get(card.uuid)
         families.add(
             (str(card.minor), card.uuid, card.model),
             healthy=card.healthy,
             memory_bytes=card.size,
             memory_used_bytes=memory.used if memory else None,
             busy_ratio=_ratio(nvml.busy_percent(card.uuid)),
-            processes_without_quota=None if strangers is None else len(strangers),
+            processes_without_quota=None if unmanaged is None else len(unmanaged),
         )
     yield from families.by_name.values()
 
 
-def container_metrics(
+def of_containers(
     cards: Sequence[Card],
     tenancies: Mapping[str, Tenancy],
-    census: Census,
+    sample: UsageSample,
     found: Mapping[Offence, int],
 ) -> Iterator[Metric]:
     by_uuid = {card.uuid: card for card in cards}
@@ -80,7 +80,7 @@ def container_metrics(
         for quota, own in zip_longest(
             tenancy.quota.cards, tenancy.tenant.sound_usage(tenancy.quota)
         ):
-            card, use = by_uuid.get(quota.uuid), census.uses.get((token, quota.uuid))
+            card, use = by_uuid.get(quota.uuid), sample.uses.get((token, quota.uuid))
             families.add(
                 labels(tenancy, quota.uuid),
                 memory_quota_bytes=quota.memory or (card.size if card else None),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from vcuda.tenants import LEDGER
+from vcuda.tenants.directory import LEDGER
 
 # cgroupfs writes pod<uid>/<id>. systemd writes pod<u_i_d>.slice/<runtime>-<id>.scope, or
 # pod<u_i_d>.slice:<runtime>:<id> when the runtime uses the other driver.

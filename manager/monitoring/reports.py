@@ -15,10 +15,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from manager.grants import Tenancy
+from manager.core.grants import Tenancy
 from manager.monitoring.processes import origin_of
-from vcuda.messages import MESSAGE_SIZE, Kind, Message, decode_message, encode_message
-from vcuda.versions import FormatError
+from vcuda.common.errors import FormatError
+from vcuda.common.sizes import format_size
+from vcuda.tenants.messages import MESSAGE_SIZE, Kind, Message, decode_message, encode_message
 
 MAX_CONNECTIONS = 1024  # of one container: as many as its ledger has processes
 ASSURED_CONNECTIONS = 8  # of one container, even when descriptors run short
@@ -27,13 +28,14 @@ PACKETS_PER_SECOND = 2000  # of one container; beyond it, the rest wait in its o
 PACKETS_PER_ROUND = 256
 CONNECTION_COST = 8  # in packets
 RECHECK_SECONDS = 0.45
-# Reports gather for 100 times the CPU time that we have spent, and share one NVML reading. So a
-# quiet node answers soon, and a busy one by the next recheck. A report that a program waits for is
-# answered once it is heard, with all others on its card.
+# An NVML reading is slow, so reports are gathered and answered from one. After a round, they gather
+# for this many times its CPU time: a quiet node answers soon, and a busy one by the next recheck.
+# A report that a program is waiting for is answered at once, with all others on its card.
 REST_PER_WORK = 100
-# To hear such a report soon, we sleep only when we owe more than the allowance. A round costs
-# HASTE_PRICE times its CPU time if a program waited, so such programs get a tenth of a core.
-# Otherwise only its packets are paid for, and dearly, so that a crowd's are heard in batches.
+# The loop's CPU use is limited by a token bucket that holds ALLOWANCE_SECONDS, and it sleeps only
+# while that is empty. A round that answered a waiting program takes HASTE_PRICE times its CPU time
+# from the bucket, so such rounds get a tenth of a core. Any other takes HEARING_PRICE times what
+# it spent on reading packets, so that a crowd's packets are read in batches.
 HASTE_PRICE = 10
 HEARING_PRICE = 400
 ALLOWANCE_SECONDS = 1
@@ -45,8 +47,17 @@ log = logging.getLogger(__name__)
 ReadMemory = Callable[[str], Mapping[int, int | None] | None]
 
 
+def refusal_text(tenancy: Tenancy, refusal: Message) -> str:
+    """The cap is ours to state; the other two amounts are the container's word."""
+    cap = tenancy.quota.cards[refusal.card].memory or refusal.allowed
+    return (
+        f"container {tenancy.container} asked for {format_size(refusal.asked)} with "
+        f"{format_size(refusal.used)} of {format_size(cap)} in use"
+    )
+
+
 @dataclass
-class _Figure:
+class _Exchange:
     """What one process has said, and been told, of one card."""
 
     sequence: int = 0
@@ -58,7 +69,7 @@ class _Figure:
 class _Connection:
     socket: socket.socket
     pid: int  # 0 if our PID namespace cannot see it
-    figures: list[_Figure] = field(default_factory=list)  # empty before HELLO
+    exchanges: list[_Exchange] = field(default_factory=list)  # empty before HELLO
 
 
 class _Mailbox:
@@ -134,7 +145,7 @@ class Reports:
         """The PIDs that have said hello, by token."""
         with self._lock:
             return {
-                token: {c.pid for c in mailbox.connections.values() if c.figures}
+                token: {c.pid for c in mailbox.connections.values() if c.exchanges}
                 for token, mailbox in self._mailboxes.items()
             }
 
@@ -167,27 +178,27 @@ class Reports:
         # Outside the lock: a sick card can hold NVML up, and PreStart must not wait for it.
         readings = {uuid: self._read_memory(uuid) for uuid in {uuid for uuid, *_ in due}}
         with self._lock:
-            for uuid, position, connection, figure in due:
-                _tell(connection, position, figure, readings[uuid])
+            for uuid, position, connection, exchange in due:
+                _tell(connection, position, exchange, readings[uuid])
         work = time.thread_time() - began
         gather_until = max(self._gather_until, now) + work * REST_PER_WORK
         self._gather_until = min(gather_until, now + RECHECK_SECONDS)
         price = work * HASTE_PRICE if is_awaited else hearing * HEARING_PRICE
         self._paid_at = min(max(paid_at, now - ALLOWANCE_SECONDS) + price, now + RECHECK_SECONDS)
 
-    def _take_due(self, now: float) -> list[tuple[str, int, _Connection, _Figure]]:
-        """The figures to read now, each with its card's UUID and position."""
+    def _take_due(self, now: float) -> list[tuple[str, int, _Connection, _Exchange]]:
+        """The exchanges to answer now, each with its card's UUID and position."""
         is_recheck = now - self._rechecked_at >= RECHECK_SECONDS
         is_gathered = is_recheck or now >= self._gather_until
         if not is_gathered and not self._awaited:
             return []
         due = [
-            (card.uuid, position, connection, connection.figures[position])
+            (card.uuid, position, connection, connection.exchanges[position])
             for mailbox in (self._mailboxes.values() if is_recheck else self._unanswered)
             for position, card in enumerate(mailbox.tenancy.quota.cards)
             if is_gathered or card.uuid in self._awaited
             for connection in mailbox.connections.values()
-            if connection.figures and (is_recheck or connection.figures[position].is_owed)
+            if connection.exchanges and (is_recheck or connection.exchanges[position].is_owed)
         ]
         self._awaited.clear()
         if is_gathered:
@@ -226,17 +237,13 @@ class Reports:
         origin = origin_of(pid)
         # Descriptors are numbered from the lowest free one, so this one tells how many are open.
         most = MAX_CONNECTIONS if peer.fileno() < self._descriptor_limit else ASSURED_CONNECTIONS
-        is_stranger = (
-            origin and origin != self._own_origin and origin.pod_uid != mailbox.tenancy.uid
-        )
-        if is_stranger or len(mailbox.connections) >= most:
+        is_foreign = origin and origin != self._own_origin and origin.pod_uid != mailbox.tenancy.uid
+        if is_foreign or len(mailbox.connections) >= most:
             log.debug("%s: turned away process %d", mailbox.tenancy.name, pid)
             peer.close()
             return
         peer.setblocking(False)
-        peer.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14
-        )  # all that a slow reader holds
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)  # bounds a slow reader
         mailbox.connections[peer.fileno()] = _Connection(peer, pid)
         mailbox.poller.register(peer, select.EPOLLIN)
 
@@ -249,14 +256,15 @@ class Reports:
             mailbox.drop(connection)
             return
         if message.kind == Kind.HELLO:
-            connection.figures = [_Figure() for _ in mailbox.tenancy.quota.cards]
+            log.debug("%s: a library with features %#x", mailbox.tenancy.name, message.asked)
+            connection.exchanges = [_Exchange() for _ in mailbox.tenancy.quota.cards]
         elif message.kind not in (Kind.USAGE, Kind.REFUSAL):
             pass
-        elif message.card >= len(connection.figures):
+        elif message.card >= len(connection.exchanges):
             mailbox.drop(connection)
         elif message.kind == Kind.USAGE:
-            figure = connection.figures[message.card]
-            figure.sequence, figure.is_owed = message.sequence, True
+            exchange = connection.exchanges[message.card]
+            exchange.sequence, exchange.is_owed = message.sequence, True
             self._unanswered.add(mailbox)
             if message.asked:
                 self._awaited.add(mailbox.tenancy.quota.cards[message.card].uuid)
@@ -271,15 +279,18 @@ class Reports:
 
 
 def _tell(
-    connection: _Connection, card: int, figure: _Figure, reading: Mapping[int, int | None] | None
+    connection: _Connection,
+    card: int,
+    exchange: _Exchange,
+    reading: Mapping[int, int | None] | None,
 ) -> None:
     used = (reading.get(connection.pid) or 0) if reading and connection.pid else 0
-    if figure.is_owed or (reading is not None and used != figure.told):
-        # A full buffer is a slow reader: it gets the latest figure once it has made room.
+    if exchange.is_owed or (reading is not None and used != exchange.told):
+        # A full buffer is a slow reader: it gets the latest reading once it has made room.
         with contextlib.suppress(OSError):
-            answer = Message(Kind.MEASURED, card, figure.sequence, used=used)
+            answer = Message(Kind.MEASURED, card, exchange.sequence, used=used)
             connection.socket.send(encode_message(answer))
-            figure.told, figure.is_owed = used, False
+            exchange.told, exchange.is_owed = used, False
 
 
 def _listen(tenancy: Tenancy) -> socket.socket:

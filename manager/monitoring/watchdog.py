@@ -1,4 +1,4 @@
-"""The second wall: compares the driver's account of each container with its quota."""
+"""Catches what gets past the library, by comparing NVML's account with each quota."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -6,13 +6,13 @@ from enum import StrEnum
 from math import sqrt
 from statistics import fmean
 
-from manager.events import Events
-from manager.grants import Tenancy
+from manager.cluster.events import Events
+from manager.cluster.pods import NodePod, Pods
+from manager.core.grants import Tenancy
 from manager.monitoring import processes
-from manager.monitoring.census import Census, Stranger, Use
-from manager.pods import NodePod, Pods
+from manager.monitoring.sampling import UnmanagedProcess, UsageSample, Use
+from vcuda.common.sizes import MIB, format_size
 from vcuda.kube import ApiError
-from vcuda.sizes import MIB, format_size
 
 PATIENCE = 5  # samples in a row before an offence counts
 FEWEST_SHARE_SAMPLES = 30
@@ -39,21 +39,21 @@ class Violation(StrEnum):
 Offence = tuple[str, str, Violation]  # token, card UUID, kind
 
 
-class Watchdog:
+class QuotaWatchdog:
     def __init__(self, pods: Pods, events: Events, evict: Callable[[NodePod], None] | None) -> None:
         self.violations: Mapping[Offence, int] = {}  # how often each began; never changed
         self._pods = pods
         self._events = events
         self._evict = evict
-        self._streaks: dict[Offence | int, int] = {}  # a stranger goes by its PID
+        self._streaks: dict[Offence | int, int] = {}  # an unmanaged process goes by its PID
         self._shares: dict[tuple[str, str, int], deque[float]] = {}
 
-    def review(self, census: Census, tenancies: Mapping[str, Tenancy]) -> None:
+    def review(self, sample: UsageSample, tenancies: Mapping[str, Tenancy]) -> None:
         earlier, self._streaks = self._streaks, {}
         windows, self._shares = self._shares, {}
         counts = Counter({key: n for key, n in self.violations.items() if key[0] in tenancies})
         guilty = {}
-        for (token, uuid), use in census.uses.items():
+        for (token, uuid), use in sample.uses.items():
             for kind, message in self._examine(tenancies[token], uuid, use, windows):
                 offence = (token, uuid, kind)
                 self._streaks[offence] = streak = earlier.get(offence, 0) + 1
@@ -64,13 +64,13 @@ class Watchdog:
                     self._events.record(pod, "GpuQuotaViolated", text, topic=kind)
                     guilty[pod.kubelet_uid] = pod
         self.violations = counts
-        if census.is_blind:
+        if sample.is_blind:
             self._events.record(self._events.node, "GpuUseUnknown", BLIND, every=LASTING_SECONDS)
-        for uuid, strangers in census.strangers.items():
-            for stranger in strangers:
-                self._streaks[stranger.pid] = streak = earlier.get(stranger.pid, 0) + 1
+        for uuid, unmanaged in sample.unmanaged.items():
+            for process in unmanaged:
+                self._streaks[process.pid] = streak = earlier.get(process.pid, 0) + 1
                 if streak >= PATIENCE:
-                    self._report(stranger, uuid)
+                    self._report(process, uuid)
         for pod in guilty.values():
             self._punish(pod)
 
@@ -111,11 +111,11 @@ class Watchdog:
                 limit = quota.ceiling
                 yield Violation.SHARE, f"takes {mean:.0f}% of its card, and its limit is {limit}%"
 
-    def _report(self, stranger: Stranger, uuid: str) -> None:
+    def _report(self, process: UnmanagedProcess, uuid: str) -> None:
         self._events.record(
-            stranger.pod or self._events.node,
+            process.pod or self._events.node,
             "GpuUsedWithoutQuota",
-            f"{processes.describe(stranger.pid)} uses card {uuid} with no quota, "
+            f"{processes.describe(process.pid)} uses card {uuid} with no quota, "
             "which takes memory and time from the card's pods",
             topic=uuid,
             every=LASTING_SECONDS,

@@ -1,1 +1,1 @@
-"""What the daemons that gpu-manager replaces leave behind, and the routes that they served."""
+"""The files that Tencent's gpu-manager read, and the routes that it served."""

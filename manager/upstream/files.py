@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 
 T = TypeVar("T")
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
-from manager.driver.nvml import Gpu, Nvml
-from vcuda.cards import Card, Link
+from manager.cards.nvml import Gpu, Nvml
+from vcuda.model.cards import Card, Link
+from vcuda.model.requests import WHOLE_CARD, Usage
 from vcuda.placement.node import free_on
-from vcuda.requests import WHOLE_CARD, Usage
 
 _NEAREST_FIRST = list(Link)
 
@@ -30,12 +30,12 @@ def draw(nvml: Nvml, gpus: Sequence[Gpu], cards: Sequence[Card], used: Mapping[i
 
 def _lines(leaves: list[_Leaf], link: Callable[[_Leaf, _Leaf], Link]) -> Iterator[str]:
     if len(leaves) == 1:
-        yield f"|---GPU{leaves[0].gpu.index} ({_figures(leaves)})"
+        yield f"|---GPU{leaves[0].gpu.index} ({_totals(leaves)})"
         return
     links = {(a.gpu, b.gpu): link(a, b) for a, b in combinations(leaves, 2)}
     farthest = max(links.values(), key=_NEAREST_FIRST.index)
     name = "CPU" if farthest is Link.SAME_NUMA_NODE else farthest.value
-    yield f"|---{name} (aval: {_empty_cards(leaves)}, {_figures(leaves)})"
+    yield f"|---{name} (aval: {_empty_cards(leaves)}, {_totals(leaves)})"
     groups: list[list[_Leaf]] = []
     for leaf in leaves:
         for group in groups:
@@ -52,7 +52,7 @@ def _empty_cards(leaves: Sequence[_Leaf]) -> int:
     return sum(leaf.free.core == WHOLE_CARD for leaf in leaves)
 
 
-def _figures(leaves: Sequence[_Leaf]) -> str:
+def _totals(leaves: Sequence[_Leaf]) -> str:
     pids = " ".join(str(pid) for leaf in leaves for pid in leaf.memory_by_pid)
     used = sum(memory or 0 for leaf in leaves for memory in leaf.memory_by_pid.values())
     return (

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from manager.driver.nvml import Gpu
-from manager.grants import Grant, Share
-from manager.monitoring.census import Census
-from manager.pods import NodePod
-from vcuda.requests import WHOLE_CARD
-from vcuda.sizes import MIB
+from manager.cards.nvml import Gpu
+from manager.cluster.pods import NodePod
+from manager.core.grants import Grant, Share
+from manager.monitoring.sampling import UsageSample
+from vcuda.common.sizes import MIB
+from vcuda.model.requests import WHOLE_CARD
 
 _LABELS = ("pod_name", "namespace", "node", "container_name")
 
@@ -41,19 +41,19 @@ class _PodUsage(msgspec.Struct):
     spec: dict[str, _Spec]
 
 
-class UsageReport:
-    """One moment's use by each pod whose containers have been wired."""
+class TencentUsage:
+    """One moment's use by each pod whose containers have been prepared."""
 
     def __init__(
         self,
         pods: Mapping[str, NodePod],
         grants: Mapping[str, Grant],
         gpus: Iterable[Gpu],
-        census: Census,
+        sample: UsageSample,
     ) -> None:
         self._pods = pods
         self._gpus = {gpu.uuid: gpu for gpu in gpus}
-        self._census = census
+        self._sample = sample
         self._by_uid = {
             uid: self._pod_usage(pods[uid], grant)
             for uid, grant in grants.items()
@@ -87,15 +87,16 @@ class UsageReport:
         for share in grant.shares:
             devices = [self._device(share, self._gpus[u]) for u in share.cards if u in self._gpus]
             if share.token and devices:
-                stat[share.container] = _Stat(devices)
-                memory = share.memory // MIB or sum(device.device_mem for device in devices)
-                spec[share.container] = _Spec(share.core / WHOLE_CARD, memory)
+                stat[share.request.name] = _Stat(devices)
+                asked = sum(share.caps) or share.request.preferred_memory
+                memory = asked // MIB or sum(device.device_mem for device in devices)
+                spec[share.request.name] = _Spec(share.request.total_core / WHOLE_CARD, memory)
         variables = {v.name: v.value for first in pod.spec.containers[:1] for v in first.env}
         user, cluster = variables.get("SUBMITTER"), pod.metadata.annotations.get("clusterName")
         return _PodUsage(pod.metadata.namespace, user or "", cluster or "", stat, spec)
 
     def _device(self, share: Share, gpu: Gpu) -> _Device:
-        use = self._census.uses.get((share.token, gpu.uuid))
+        use = self._sample.uses.get((share.token, gpu.uuid))
         return _Device(
             id=gpu.bus_id,
             card_idx=str(gpu.index),

@@ -26,7 +26,10 @@ enum {
 };
 
 /* ---- quota: replaced by rename, never written in place. A running process follows changes to
- * `policy`, `core` and `core_limit`; the cards and their memory are fixed at its cuInit. */
+ * `policy`, `core` and `core_limit`; the cards and their memory are fixed at its cuInit.
+ *
+ * A running container keeps its library, which refuses any other version. So the quota stays at
+ * version 1. It grows by spare bits of `flags`, and by records after the checksum. */
 
 enum { VCUDA_QUOTA_MAGIC = 0x51554356 /* "VCUQ" */, VCUDA_QUOTA_VERSION = 1 };
 enum { VCUDA_POLICY_TURNS = 0, VCUDA_POLICY_CAP = 1, VCUDA_POLICY_OFF = 2 };
@@ -49,12 +52,21 @@ struct vcuda_quota {
     uint32_t checksum; /* CRC-32 of all the bytes before it */
 };
 
+/* Any number of these follow the quota, each with its `size` bytes straight after it. A reader
+ * skips a tag that it does not know. No tag has a meaning yet. */
+struct vcuda_quota_record {
+    uint16_t tag; /* never 0 */
+    uint16_t size;
+    uint32_t checksum; /* CRC-32 of those bytes */
+};
+
 /* ---- ledger: a header, then one vcuda_card_ledger for each card of the quota.
  * A process owns slot N while it holds an open-file-description write lock on byte N of the file.
- * Only the owner writes a slot; figures in a slot that nobody owns are stale and count as 0.
+ * Only the owner writes a slot; amounts in a slot that nobody owns are stale and count as 0.
  *
- * A process whose figure for card C awaits NVML marks that with a read lock past the file's end:
- * on byte ((C + 1) << VCUDA_MARK_BITS) + T, where T is when the wait began, in microseconds. */
+ * A process whose amount for card C awaits an NVML reading marks that with a read lock past the
+ * file's end: on byte ((C + 1) << VCUDA_MARK_BITS) + T, where T is when the wait began, in
+ * microseconds. */
 
 enum { VCUDA_LEDGER_MAGIC = 0x4c554356 /* "VCUL" */, VCUDA_LEDGER_VERSION = 1 };
 enum { VCUDA_MARK_BITS = 56 };
@@ -81,7 +93,10 @@ struct vcuda_card_ledger {
 
 /* ---- turn page: one file per card, hard-linked into every tenant on it; an array of slots, empty
  * at first. Slots are owned as in the ledger. A neighbour can shrink the file, so it is read with
- * pread; a slot that is damaged, expired or of another version is ignored. */
+ * pread; a slot that is damaged, expired or of another version is ignored.
+ *
+ * Libraries of all releases share a page, so a slot keeps its version and its 48 bytes. More goes
+ * in a second file. Whatever changes the order of turns must show in `rank`, which all read. */
 
 enum { VCUDA_TURN_VERSION = 1 };
 enum {
@@ -89,12 +104,12 @@ enum {
     VCUDA_TURN_WAITING = 1,
     VCUDA_TURN_HOLDING = 2,
     VCUDA_TURN_BURST = 4, /* added to either: beyond the share, so any owner goes first */
-    /* The first release reads no further bits. It takes any state but IDLE for a claim, so a slot
+    /* The first release reads no further bits. It takes any state but IDLE to be in line, so a slot
      * that has only these has the latest possible rank. */
-    VCUDA_TURN_RUNNING = 8,  /* has work on the card without the turn */
-    VCUDA_TURN_STARVED = 16, /* added to RUNNING: it cannot reach its share, so bursters stop */
-    VCUDA_TURN_QUIET = 32,   /* added to HOLDING: launch nothing, while it times its work alone */
-    VCUDA_TURN_INSISTS = 64, /* added to QUIET: that includes those who rest between requests */
+    VCUDA_TURN_RUNNING = 8,    /* has work on the card without the turn */
+    VCUDA_TURN_STARVED = 16,   /* added to RUNNING: it cannot reach its share, so bursters stop */
+    VCUDA_TURN_QUIET = 32,     /* added to HOLDING: launch nothing, while it times its work alone */
+    VCUDA_TURN_QUIET_ALL = 64, /* added to QUIET: those who rest between requests too */
     /* From this bit on, a holder gives the cost of a switch in 1024ths of a slice; 0 if unknown. */
     VCUDA_TURN_SWITCH_SHIFT = 7
 };
@@ -105,7 +120,7 @@ struct vcuda_turn_slot {
     uint16_t state;
     int64_t rank;       /* the earliest goes next */
     int64_t since;      /* when it began to wait or hold; breaks ties */
-    int64_t expires_at; /* the claim lapses then, unless renewed */
+    int64_t expires_at; /* the slot counts as IDLE from then, unless renewed */
     uint64_t brief_ns;  /* running total of card time used without the turn, switches included */
     uint64_t checksum;
 };
@@ -113,27 +128,30 @@ struct vcuda_turn_slot {
 /* ---- socket: SOCK_SEQPACKET, one vcuda_message a packet, one connection a process.
  *
  * The process sends HELLO first, and again after reconnecting. It sends USAGE for a card when its
- * books there have changed: at once if the program waits for the answer, at most ten times a second
+ * usage there has changed: at once if the program waits for the answer, at most ten times a second
  * after calls that only NVML can size, and otherwise at most twice a second.
  * It sends REFUSAL at most ten times a second for each card.
  *
  * The manager answers each USAGE within half a second, and sooner if the program waits, with
  * MEASURED: that process's memory on that card, from an NVML reading begun after the USAGE arrived,
  * with the same `sequence`. A later USAGE supersedes one that is not yet answered. It also checks
- * NVML at least twice a second, and when the figure is not the last one that it sent, sends
+ * NVML at least twice a second, and when the reading is not the last one that it sent, sends
  * MEASURED with the last `sequence` that it had received before that reading. Either side ignores a
  * `kind` that it does not know. */
 
 enum { VCUDA_MESSAGE_VERSION = 1 };
 enum { VCUDA_HELLO = 1, VCUDA_USAGE = 2, VCUDA_REFUSAL = 3, VCUDA_MEASURED = 4 };
+/* What a library can do, as bits of HELLO's `asked`. The first release sends none. A manager
+ * ignores bits that it does not know, and the rest of HELLO's fields, which are 0 so far. */
+enum { VCUDA_FEATURE_TURN_STATES = 1 /* it knows a turn slot's state from RUNNING upwards */ };
 
 struct vcuda_message {
     uint16_t version;
     uint16_t kind;
     uint32_t card;     /* position in the quota */
     uint64_t sequence; /* USAGE, MEASURED */
-    uint64_t asked;    /* REFUSAL: bytes. USAGE: 1 if the program waits for the answer */
+    uint64_t asked;    /* HELLO: features. USAGE: 1 if the program waits. REFUSAL: bytes */
     uint64_t used;     /* bytes. USAGE: the process's; REFUSAL: the tenant's; MEASURED: NVML's,
-                          or 0 when NVML has no figure for the process */
+                          or 0 when NVML has no reading for the process */
     uint64_t allowed;  /* REFUSAL: the cap */
 };

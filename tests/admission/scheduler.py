@@ -12,9 +12,9 @@ import urllib3
 from aiohttp import web
 from kubernetes.client.configuration import Configuration
 
-from admission.books import Books
-from admission.replica import Replica
-from admission.server import Routes
+from admission.cache.cluster import Cache
+from admission.server.replica import Replica
+from admission.server.routes import Routes
 from tests.fakes.apiserver import ApiServer
 from tests.fakes.objects import CARDS_0, IDX, UNIT, Json
 from tests.waiting import eventually
@@ -44,7 +44,7 @@ class Scheduler:
     ) -> Iterator["Scheduler"]:
         clock = Clock()
         client = Client(Configuration(host=api.url))
-        replica = Replica(client, Books(policy, clock), ("ours", "lease") if lease else None)
+        replica = Replica(client, Cache(policy, clock), ("ours", "lease") if lease else None)
         loop = asyncio.new_event_loop()
         runner = web.AppRunner(Routes(replica).extender(), shutdown_timeout=0.1)
         loop.run_until_complete(runner.setup())
@@ -98,7 +98,7 @@ class Scheduler:
 
     def booked(self, node: str) -> dict[int, tuple[int, int]]:
         """Core and memory units, by card."""
-        state = self.replica.books.states().get(node)
+        state = self.replica.cache.states().get(node)
         used = state.used if state else {}
         return {minor: (core, memory // UNIT) for minor, (core, memory) in used.items()}
 

@@ -1,4 +1,4 @@
-"""The books stay true whatever happens around them."""
+"""The cache stay true whatever happens around them."""
 
 import threading
 from collections import Counter
@@ -9,8 +9,8 @@ import pytest
 from tests.fakes.apiserver import StatusError
 from tests.fakes.objects import CARDS_0, cards, node, placed_pod, pod
 from tests.waiting import eventually
-from vcuda.cards import CARDS_ANNOTATION, Card
-from vcuda.sizes import GIB
+from vcuda.common.sizes import GIB
+from vcuda.model.cards import CARDS_ANNOTATION, Card
 
 BINDING = "/binding"
 
@@ -121,7 +121,7 @@ def test_a_bind_never_lands_on_a_namesake(api, scheduler):
 
 
 @pytest.mark.parametrize("error", [None, 410, 500], ids=["dropped", "410 Gone", "events lost"])
-def test_the_books_equal_the_live_pods_after_a_gap(api, scheduler, error):
+def test_the_cache_equals_the_live_pods_after_a_gap(api, scheduler, error):
     api.put("nodes", node("leaves", cards(16)))
     api.put("pods", placed_pod("reborn", 100, 0, "a", 0))
     api.put("pods", placed_pod("terminating", 30, 4, "a", 1))
@@ -135,10 +135,10 @@ def test_the_books_equal_the_live_pods_after_a_gap(api, scheduler, error):
     api.delete("nodes", "leaves")
     api.drop_watches(forget_history=bool(error), error=error)
     scheduler.await_booked("a", {1: (40, 5)})
-    eventually(lambda: scheduler.replica.books.node_names() == {"a"})
+    eventually(lambda: scheduler.replica.cache.node_names() == {"a"})
 
 
-def test_nothing_is_placed_until_the_books_are_whole(api, start):
+def test_nothing_is_placed_until_the_cache_is_filled(api, start):
     def fail_pod_lists(_method, path):
         if path == "/api/v1/pods":
             raise StatusError(500)
@@ -170,14 +170,14 @@ def test_a_card_that_fails_between_filter_and_bind_is_not_used(api, scheduler):
     waiting = api.put("pods", pod("p", 10, 1))
     scheduler.offer(waiting)
     api.put("nodes", node("a", (Card(minor=0, size=16 * GIB, healthy=False), cards(16, 16)[1])))
-    eventually(lambda: not scheduler.replica.books.states()["a"].cards[0].healthy)
+    eventually(lambda: not scheduler.replica.cache.states()["a"].cards[0].healthy)
     assert scheduler.bind(waiting, "a") == ""
     assert api.get("pods", "p")["metadata"]["annotations"][CARDS_0] == "1"
 
 
 def test_a_node_with_an_unreadable_inventory_takes_nothing(api, scheduler, caplog):
     api.patch("nodes", "a", {"metadata": {"annotations": {CARDS_ANNOTATION: '{"version": 2}'}}})
-    eventually(lambda: not scheduler.replica.books.states()["a"].cards)
+    eventually(lambda: not scheduler.replica.cache.states()["a"].cards)
     assert scheduler.schedule(pod("p", 1, 1)) is None
     assert "has version 2" in caplog.text
 
@@ -194,7 +194,7 @@ def test_a_refused_pod_is_touched_when_room_appears_unseen(api, scheduler):
     scheduler.offer(api.put("pods", pod("never-bound", 200)))
     assert scheduler.schedule(pod("waits", 100)) is None
     assert scheduler.schedule(pod("too-wide", 300)) is None
-    eventually(lambda: len(scheduler.replica.books.pod_uids()) == 3)
+    eventually(lambda: len(scheduler.replica.cache.pod_uids()) == 3)
     scheduler.clock.skipped = 61
     scheduler.replica.upkeep()
     eventually(lambda: "vcuda.io/retry-at" in api.get("pods", "waits")["metadata"]["annotations"])

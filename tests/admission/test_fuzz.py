@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from admission.books import Books
-from admission.extender import Extender
-from admission.inspection import inspect
-from admission.pending import PendingPods
-from admission.webhook import Webhook
+from admission.cache.cluster import Cache
+from admission.cache.pending import PendingPods
+from admission.verbs.extender import Extender
+from admission.verbs.inspection import inspect
+from admission.verbs.webhook import Webhook
 from tests.fakes import objects
 from tests.fakes.objects import as_node, as_pod, cards, container, pod, share, share_node
-from vcuda.dialects import read_request
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
+from vcuda.dialects import request_of
 from vcuda.kube import Node, Pod
 
 ROUNDS = 1500
@@ -69,17 +69,17 @@ def some_pod(chance, **spec):
 
 
 @pytest.fixture
-def books():
-    books = Books("priced", lambda: 10**18)
-    books.see_node(as_node(share_node("a", cards(16, 16))))
-    return books
+def cache():
+    cache = Cache("priced", lambda: 10**18)
+    cache.see_node(as_node(share_node("a", cards(16, 16))))
+    return cache
 
 
-def test_damaged_bodies_get_an_answer_or_a_user_error(books):
+def test_damaged_bodies_get_an_answer_or_a_user_error(cache):
     chance, answered = random.Random(1), 0
     client = SimpleNamespace(open=lambda *_, **__: None, get_pod=lambda *_: as_pod(pod("other")))
-    extender = Extender(client, books, PendingPods(client, books), lambda: None)
-    webhook = Webhook("ours", books.never_fits)
+    extender = Extender(client, cache, PendingPods(client, cache), lambda: None)
+    webhook = Webhook("ours", cache.never_fits)
     for _ in range(ROUNDS):
         one = some_pod(chance)
         uid = one["metadata"]["uid"]
@@ -101,16 +101,16 @@ def test_damaged_bodies_get_an_answer_or_a_user_error(books):
             with suppress(UserError):
                 msgspec.json.encode(call(json.dumps(sent).encode()))
                 answered += 1
-        books.forget_pods([uid])
+        cache.forget_pods([uid])
     assert answered > ROUNDS / 4  # the damage must get past the decoder often
 
 
-def test_damaged_pods_and_nodes_never_spoil_the_books(books):
+def test_damaged_pods_and_nodes_never_spoil_the_cache(cache):
     chance, decoded = random.Random(2), 0
     for _ in range(ROUNDS):
         for manifest, kind, see in (
-            (share_node("a", cards(16, 16), published=chance.random() < 0.5), Node, books.see_node),
-            (some_pod(chance, nodeName=chance.choice(("a", ""))), Pod, books.see_pod),
+            (share_node("a", cards(16, 16), published=chance.random() < 0.5), Node, cache.see_node),
+            (some_pod(chance, nodeName=chance.choice(("a", ""))), Pod, cache.see_pod),
         ):
             try:
                 # As the API server would send it: valid JSON of the right types.
@@ -119,11 +119,11 @@ def test_damaged_pods_and_nodes_never_spoil_the_books(books):
                 continue
             decoded += 1
             see(seen)
-        books.learn()
-        msgspec.json.encode(inspect(books, "a"))
-        books.has_room(read_request(as_pod(some_pod(chance))), ["a"])
+        cache.learn()
+        msgspec.json.encode(inspect(cache, "a"))
+        cache.has_room(request_of(as_pod(some_pod(chance))), ["a"])
         if chance.random() < 0.2:
-            books.forget_pods(books.pod_uids())
+            cache.forget_pods(cache.pod_uids())
     assert decoded > ROUNDS / 2
-    books.forget_pods(books.pod_uids())
-    assert not any(state.used for state in books.states().values())
+    cache.forget_pods(cache.pod_uids())
+    assert not any(state.used for state in cache.states().values())

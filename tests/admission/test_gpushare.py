@@ -1,4 +1,4 @@
-"""`/gpushare-scheduler/*`, and pods of both dialects on one set of books."""
+"""`/gpushare-scheduler/*`, and pods of both dialects on one set of cache."""
 
 import time
 
@@ -20,8 +20,8 @@ from tests.fakes.objects import (
     withdrawal,
 )
 from tests.waiting import eventually
-from vcuda.cards import Card
-from vcuda.sizes import MIB
+from vcuda.common.sizes import MIB
+from vcuda.model.cards import Card
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_the_configmap_withdraws_cards_from_both_dialects(api, start):
     scheduler = start()
 
     def health():
-        return [card.healthy for card in scheduler.replica.books.states()["a"].cards]
+        return [card.healthy for card in scheduler.replica.cache.states()["a"].cards]
 
     assert scheduler.schedule(share_pod("p", 1)) == ("a", "1")
     assert scheduler.schedule(pod("whole", 100)) is None

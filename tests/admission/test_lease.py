@@ -3,10 +3,10 @@
 import pytest
 from kubernetes.client.configuration import Configuration
 
-from admission.lease import LEASE_SECONDS, RENEW_SECONDS, Lease
+from admission.server.lease import LEASE_SECONDS, RENEW_SECONDS, Lease
 from tests.fakes.apiserver import StatusError
 from tests.fakes.objects import cards, node, placed_pod, pod
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 from vcuda.kube import Client
 
 

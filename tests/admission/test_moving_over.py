@@ -18,8 +18,8 @@ from tests.fakes.objects import (
     share_pod,
 )
 from tests.waiting import eventually
+from vcuda.common.sizes import GIB
 from vcuda.placement import POLICY_NAMES
-from vcuda.sizes import GIB
 
 
 def test_pods_that_upstream_placed_are_counted(api, start):
@@ -66,8 +66,8 @@ def test_a_node_keeps_its_pods_as_it_moves_over_and_back(api, start):
     api.put("nodes", upstream)
     api.put("pods", share_pod("old", 14, "a", 1))
     scheduler = start()
-    books = scheduler.replica.books
+    cache = scheduler.replica.cache
     for manifest, size in ((share_node("a", cards(16, 16)), 16), (upstream, 15)):
         api.put("nodes", manifest)
-        eventually(lambda size=size: books.states()["a"].cards[0].size == size * GIB)
+        eventually(lambda size=size: cache.states()["a"].cards[0].size == size * GIB)
         assert scheduler.booked("a") == {1: (1, 56)}

@@ -15,8 +15,8 @@ import pytest
 import urllib3
 
 from admission.main import main
-from admission.protocol import MAX_BODY
-from admission.tls import Certificate
+from admission.server.tls import Certificate
+from admission.verbs.protocol import MAX_BODY
 from tests.fakes.certificates import self_signed
 from tests.fakes.objects import cards, node, pod, share_node
 from tests.waiting import eventually

@@ -8,10 +8,10 @@ import pytest
 
 from admission.main import main
 from admission.simulate.replay import REPLAY_POLICIES, Replay, inflate
-from admission.simulate.traces import make_node, make_pod, read_nodes, read_pods
+from admission.simulate.trace import make_node, make_pod, read_nodes, read_pods
 from benchmarks._packing_audit import audit
-from vcuda.errors import UserError
-from vcuda.sizes import GIB
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import GIB
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nsmall,8000,65536,1,T4\nlarge,64000,262144,2,A10\n"
 PODS = (

@@ -5,13 +5,13 @@ import uuid
 
 import pytest
 
-from admission.webhook import Webhook
+from admission.verbs.webhook import Webhook
 from tests.fakes import objects, odd
 from tests.fakes.objects import CORE, MEMORY, as_pod, cards, node, placed_pod, pod, withdrawal
 from tests.fakes.odd import CORE_LIMIT, TRAP
 from tests.waiting import eventually
 from vcuda.dialects import tencent
-from vcuda.requests import InvalidRequestError
+from vcuda.model.requests import InvalidRequestError
 
 ITS_OWN = {1: (60, 4)}
 EVERY_CARD = {0: (100, 64), 1: (100, 64)}

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from admission.books import Books
-from admission.protocol import MalformedError
-from admission.webhook import Webhook
+from admission.cache.cluster import Cache
+from admission.verbs.protocol import MalformedError
+from admission.verbs.webhook import Webhook
 from tests.fakes.objects import as_node, cards, node, pod, share_pod
 
 TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
@@ -17,12 +17,12 @@ UNTOUCHED = {"uid": "u", "allowed": True}
 
 
 def review(manifest, kind="Pod", old=None, scheduler="vcuda", version="v1", operation=None):
-    books = Books("priced")
-    books.see_node(as_node(node("a", cards(16))))
+    cache = Cache("priced")
+    cache.see_node(as_node(node("a", cards(16))))
     request = {"uid": "u", "kind": {"kind": kind}, "object": manifest, "oldObject": old}
     request["operation"] = operation or ("UPDATE" if old else "CREATE")
     body = {"apiVersion": f"admission.k8s.io/{version}", "request": request}
-    reply = Webhook(scheduler, books.never_fits).review(json.dumps(body).encode())
+    reply = Webhook(scheduler, cache.never_fits).review(json.dumps(body).encode())
     assert (reply["apiVersion"], reply["kind"]) == (body["apiVersion"], "AdmissionReview")
     return reply["response"]
 

@@ -20,9 +20,9 @@ from tests.fakes.apiserver import ApiServer
 from tests.fakes.certificates import self_signed
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
-from vcuda.pages import CardQuota, Quota
-from vcuda.sizes import GIB
-from vcuda.tenants import Tenant
+from vcuda.common.sizes import GIB
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.pages import CardQuota, Quota
 
 STATUS_ROUTES = ("/healthz", "/readyz", "/version", "/metrics")
 MANAGER_ROUTES = (*STATUS_ROUTES, "/metric", "/usage", "/graph")

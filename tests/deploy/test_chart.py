@@ -11,7 +11,7 @@ from admission import main as admission
 from manager.settings import parse_settings
 from tests.deploy.tools import ALERTS, CHART, DEPLOY, ROOT, documents, helm, program
 from vcuda.doctor.node import SELECTING_LABELS
-from vcuda.pages import ComputePolicy
+from vcuda.tenants.pages import ComputePolicy
 
 REPOSITORY = "--set=scheduler.image.repository=localhost/kube-scheduler"
 

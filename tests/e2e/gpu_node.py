@@ -14,11 +14,11 @@ from tests.e2e import tenant
 from tests.e2e.harness import NODE, Cluster, Daemon, container, scheduler_config
 from tests.fakes.objects import Json
 from tests.waiting import wait_for
-from vcuda.cards import CARDS_ANNOTATION
 from vcuda.dialects import gpushare
 from vcuda.dialects.tencent import CARDS_PREFIX, CORE, MEMORY
-from vcuda.simulator import Simulator
-from vcuda.tenants import NODE_STATE_DIRECTORY
+from vcuda.model.cards import CARDS_ANNOTATION
+from vcuda.simulator.node import Simulator
+from vcuda.tenants.directory import NODE_STATE_DIRECTORY
 
 TENANT_IMAGE = "localhost/tenant:test"
 PORT = 5678

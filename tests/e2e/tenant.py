@@ -6,15 +6,15 @@ from pathlib import Path
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-import native
 from native.build import nvidia_header
+from vcuda.common.libraries import SIMULATED_CUDA
 
 
 def build_tenant(directory: Path) -> Path:
     header = nvidia_header("nvidia-cuda-runtime", "cuda.h")
     source, program = Path(__file__).with_suffix(".c"), directory / "tenant"
     flags = ["-O1", "-Wall", "-Wextra", "-Werror", "-isystem", header.parent]
-    subprocess.run(["cc", *flags, "-o", program, source, native.SIMULATED_CUDA], check=True)
+    subprocess.run(["cc", *flags, "-o", program, source, SIMULATED_CUDA], check=True)
     return program
 
 

@@ -26,9 +26,9 @@ from tests.e2e.release import (
     import_images,
 )
 from tests.waiting import wait_for
+from vcuda.common.sizes import GIB, MIB
 from vcuda.dialects.tencent import CORE, MEMORY, PREDICATE_NODE, PREDICATE_TIME
-from vcuda.simulator import Simulator
-from vcuda.sizes import GIB, MIB
+from vcuda.simulator.node import Simulator
 
 KINDS = (
     "all,configmaps,secrets,serviceaccounts,leases,roles,rolebindings,clusterroles,"

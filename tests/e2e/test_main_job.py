@@ -7,9 +7,9 @@ import pytest
 from tests.e2e.gpu_node import GpuNode, cuda, recorded_card
 from tests.e2e.harness import NODE, Cluster, pod
 from tests.e2e.tenant import printed, seen_cards
+from vcuda.common.sizes import MIB
 from vcuda.dialects.tencent import CORE, MEMORY, PREDICATE_NODE
-from vcuda.simulator import Model
-from vcuda.sizes import MIB
+from vcuda.simulator.node import Model
 
 pytestmark = pytest.mark.also_on_old_kubernetes
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from manager.kubelet import wire
-from manager.kubelet.offers import Offer
-from manager.kubelet.plugin import Plugin
+from manager.deviceplugin import api_pb2
+from manager.deviceplugin.offers import Offer
+from manager.deviceplugin.server import Plugin
 from tests.e2e.gpu_node import GpuNode, cuda, recorded_card
 from tests.e2e.harness import NODE, Cluster, pod
 from tests.e2e.tenant import seen_cards
 from tests.waiting import wait_for
 from vcuda.dialects.tencent import ASSIGNED, CARDS_PREFIX, CORE, MEMORY
-from vcuda.simulator import CONTAINER_DIRECTORY
+from vcuda.simulator.node import CONTAINER_DIRECTORY
 
 pytestmark = pytest.mark.also_on_old_kubernetes
 
@@ -24,7 +24,7 @@ PLUGINS = Path("/var/lib/kubelet/device-plugins")
 @contextmanager
 def upstream_plugins(node: GpuNode, card: int) -> Iterator[None]:
     """A stand-in with Tencent's sockets, IDs and answer, which gives everyone one card."""
-    answer = wire.Allocation()
+    answer = api_pb2.ContainerAllocateResponse()
     answer.variables.add(name="NVIDIA_VISIBLE_DEVICES", value=node.uuids[card])
     answer.variables.add(name="LD_LIBRARY_PATH", value="/usr/local/nvidia/lib64")
     for name in (f"nvidia{card}", "nvidiactl"):
@@ -41,7 +41,7 @@ def upstream_plugins(node: GpuNode, card: int) -> Iterator[None]:
                 MEMORY,
                 "vmemory.sock",
                 (f"{MEMORY}-268435456-{n}" for n in range(128)),
-                wire.Allocation(),
+                api_pb2.ContainerAllocateResponse(),
             ),
         ):
             plugin = Plugin(

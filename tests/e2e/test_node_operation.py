@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from manager import labels
+from manager.cards import labels
 from manager.monitoring import processes
 from tests.e2e.gpu_node import GpuNode, cuda, recorded_card
 from tests.e2e.harness import NODE, PODS, Cluster, pod, skip_or_fail
 from tests.e2e.tenant import seen_cards
 from tests.waiting import wait_for
+from vcuda.common.sizes import GIB
 from vcuda.dialects.tencent import CORE_LIMIT
-from vcuda.simulator import Model
-from vcuda.sizes import GIB
+from vcuda.simulator.node import Model
 
 HOLD = "tenant alloc 16 cards hold"
 

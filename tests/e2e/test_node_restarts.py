@@ -10,7 +10,7 @@ from tests.e2e.harness import NODE, Cluster, container, pod
 from tests.e2e.tenant import seen_cards
 from tests.waiting import wait_for
 from vcuda.dialects.tencent import ASSIGNED, CARDS_PREFIX
-from vcuda.tenants import NODE_STATE_DIRECTORY, tenants_in
+from vcuda.tenants.directory import NODE_STATE_DIRECTORY, tenants_in
 
 HOLD = "tenant alloc 16 cards hold"
 
@@ -96,7 +96,9 @@ def test_with_no_api_server_a_container_gets_its_card_back(node: GpuNode, cluste
     assert seen_cards(node.wait_printed("steady", "card")) == [(node.uuids[1], 1024)]
 
 
-def test_lost_state_fails_closed_and_the_books_are_rebuilt(node: GpuNode, cluster: Cluster) -> None:
+def test_lost_state_fails_closed_and_the_grants_are_rebuilt(
+    node: GpuNode, cluster: Cluster
+) -> None:
     start(node, "busy", 30, 1, "tenant cards spin 600")
     start(node, "second", 30, 1)
     start(node, "third", 30, 1)

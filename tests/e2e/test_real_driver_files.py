@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-import native
-from manager.driver.devices import node_names
+from manager.containers.devices import node_names
 from tests.e2e.gpu_node import TENANT_IMAGE, GpuNode, cuda
 from tests.e2e.harness import Cluster, pod, skip_or_fail
 from tests.e2e.tenant import printed
+from vcuda.common.libraries import SIMULATED_CUDA
 from vcuda.host.driver_files import MULTIARCH, DriverFiles, find_driver
 
 COMPAT = "usr/local/cuda/compat"
@@ -41,7 +41,7 @@ def driver(running_node: GpuNode) -> DriverFiles:
 
 def cache_a_driver_that_is_gone(root: Path) -> None:
     (root / "opt/old").mkdir(parents=True)
-    shutil.copy(native.SIMULATED_CUDA, root / "opt/old")
+    shutil.copy(SIMULATED_CUDA, root / "opt/old")
     subprocess.run([root / "sbin/ldconfig", "-r", root, "/opt/old"], check=True)
     shutil.rmtree(root / "opt/old")
     assert b"/opt/old/libcuda.so.1" in (root / "etc/ld.so.cache").read_bytes()
@@ -52,7 +52,7 @@ def cache_a_driver_that_is_gone(root: Path) -> None:
 
 def add_compat(root: Path) -> None:
     (root / COMPAT).mkdir(parents=True)
-    shutil.copy(native.SIMULATED_CUDA, root / COMPAT)
+    shutil.copy(SIMULATED_CUDA, root / COMPAT)
 
 
 @pytest.mark.parametrize("add", [None, cache_a_driver_that_is_gone, add_compat])

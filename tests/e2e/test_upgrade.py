@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import pytest
 
-import native
 from tests import released
 from tests.e2e.gpu_node import TENANT_IMAGE, GpuNode, cuda
 from tests.e2e.harness import Cluster, Daemon, container, pod
 from tests.e2e.tenant import printed, seen_cards
 from tests.fakes.objects import GPU_MEM, Json
 from tests.waiting import wait_for
-from vcuda.cards import CARDS_ANNOTATION, decode_cards
-from vcuda.simulator import Simulator
-from vcuda.tenants import tenants_in
+from vcuda.common.libraries import INTERPOSER
+from vcuda.model.cards import CARDS_ANNOTATION, decode_cards
+from vcuda.simulator.node import Simulator
+from vcuda.tenants.directory import tenants_in
 
 CARDS = "3x16GiB"
 STATE = Path("/var/lib/vcuda-upgrade")  # other tests leave today's simulated node in the usual one
@@ -175,7 +175,7 @@ def test_pods_keep_their_cards_and_limits_through_an_upgrade_and_a_restart(
     # The kubelet replays the release's Allocate response, which today's manager must fill.
     for name in RESIDENTS:
         restart(node, name)
-        check_memory(node, name, native.INTERPOSER)
+        check_memory(node, name, INTERPOSER)
         assert identity(cluster, name)[0] == before[name][0]
     node.wait_shares(0, [30, 60])
     assert max(node.wait_share(2, 40)) <= 43

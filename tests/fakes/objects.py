@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from vcuda.cards import CARDS_ANNOTATION, Card, encode_cards
+from vcuda.common.sizes import GIB, MIB
 from vcuda.kube import Node, Pod
-from vcuda.sizes import GIB, MIB
+from vcuda.model.cards import CARDS_ANNOTATION, Card, encode_cards
 
 Json = dict[str, Any]
 

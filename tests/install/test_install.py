@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from elftools.elf.elffile import ELFFile
 
-import native
 from native import build
 from tests.native.programs import glibc_versions, symbols
 from tests.native.rig import ROOT
+from vcuda.common.libraries import INTERPOSER
 
 SOURCES = ("wheel", "sdist", "git")
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
@@ -72,8 +72,8 @@ def test_the_wheel_keeps_the_promise_of_its_manylinux_tag(installed, tmp_path):
 
 def test_the_library_builds_for_aarch64(tmp_path):
     build.build_interposer(tmp_path, functools.partial(build.link_library, machine="aarch64"))
-    library = tmp_path / native.INTERPOSER.name
+    library = tmp_path / INTERPOSER.name
     with library.open("rb") as file:
         assert ELFFile(file).get_machine_arch() == "AArch64"
-    assert symbols(library)[0] == symbols(native.INTERPOSER)[0]
+    assert symbols(library)[0] == symbols(INTERPOSER)[0]
     assert max(glibc_versions(library)) <= (2, 17)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from vcuda.common.sizes import GIB, MIB
 from vcuda.kit.assumptions import ASSUMPTIONS, NOT_RECORDED
 from vcuda.kit.command import STAGES
-from vcuda.sizes import GIB, MIB
 
 HOLD = {"typical_ns": 8e3, "leaks": 0}
 KERNEL = {"gated_ns": 4200, "back_to_back_ns": 4000}

@@ -10,15 +10,15 @@ from vcuda.kit.packing.build import build
 
 PROGRAM = """
 import dataclasses, pathlib, sys
-import native._formats
-from vcuda import pages
-from vcuda.simulator import Model, Simulator
-from vcuda.tenants import Tenant
+from vcuda import _formats
+from vcuda.simulator.node import Model, Simulator
+from vcuda.tenants import pages
+from vcuda.tenants.directory import Tenant
 
-print(native._formats.__file__.endswith(".py"), file=sys.stderr)
+print(_formats.__file__.endswith(".py"), file=sys.stderr)
 place = pathlib.Path(sys.argv[1])
 cards = [pages.CardQuota(pages.uuid_text(bytes([n] * 16)), 30, 2**33 + n, 70) for n in (0, 200)]
-quota = pages.Quota(tuple(cards), pages.ComputePolicy.CAP, managed=True)
+quota = pages.Quota(tuple(cards), pages.ComputePolicy.CAP, managed=True, records=((7, b"more"),))
 print(pages.encode_quota(quota), pages.empty_ledger(2))
 tenant = Tenant(place / "tenant")
 tenant.prepare("name", quota)
@@ -27,7 +27,7 @@ simulator = Simulator.create(place / "node", "2x3GiB", Model(eager_events=True),
 simulator.configure(nvml_error=-7)
 simulator.raise_xid(1, 79)
 print([dataclasses.replace(card, uuid="", time_ns=0) for card in simulator.counts()])
-node, ffi = simulator._node, native._formats.ffi
+node, ffi = simulator._node, _formats.ffi
 print([bytes(ffi.buffer(ffi.addressof(part))) for part in (node.model, node.xids[0])])
 print(list(node.cards[1].ancestor), ffi.string(node.cards[1].name))
 """

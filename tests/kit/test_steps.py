@@ -11,18 +11,18 @@ import psutil
 import pytest
 
 from tests.waiting import eventually
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import MIB
 from vcuda.kit import steps
 from vcuda.kit.command import choose
 from vcuda.kit.probes.neighbours import slice_and_switch
 from vcuda.kit.programs import harness
 from vcuda.kit.report import Report
 from vcuda.kit.steps import Setting, Step, run_stage
-from vcuda.launches import Launch, read_launches
-from vcuda.profiles import load_profile
+from vcuda.replay.launches import Launch, read_launches
 from vcuda.selftest.command import open_bench
-from vcuda.simulator import Simulator
-from vcuda.sizes import MIB
+from vcuda.simulator.node import Simulator
+from vcuda.simulator.profiles import load_profile
 
 
 @pytest.fixture

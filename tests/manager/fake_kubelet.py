@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+from google.protobuf.message import Message
 
-from manager.kubelet import wire
-from manager.kubelet.checkpoint import FILE_NAME
+from manager.deviceplugin import api_pb2
+from manager.deviceplugin.checkpoint import FILE_NAME
 from tests.fakes.objects import Json
 
 
@@ -29,7 +30,7 @@ class FakeKubelet:
         for socket in self.directory.glob("*.sock"):
             socket.unlink()
         register = grpc.unary_unary_rpc_method_handler(
-            self._register, wire.RegisterRequest.FromString
+            self._register, api_pb2.RegisterRequest.FromString
         )
         service = grpc.method_handlers_generic_handler(
             "v1beta1.Registration", {"Register": register}
@@ -61,14 +62,19 @@ class FakeKubelet:
                 ids = sorted(self.healthy(resource).difference(*held))[: int(amount)]
                 assert len(ids) == int(amount), f"the node is out of {resource}"
                 reply = self.call(
-                    resource, "Allocate", wire.AllocateRequest(containers=[{"ids": ids}])
+                    resource, "Allocate", api_pb2.AllocateRequest(containers=[{"ids": ids}])
                 )
-                answer = wire.AllocateResponse.FromString(reply).containers[0]
+                answer = api_pb2.AllocateResponse.FromString(reply).containers[0]
                 self.record(pod, container["name"], resource, ids, answer)
         self.write_checkpoint()
 
     def record(
-        self, pod: Json, container: str, resource: str, ids: list[str], answer: wire.Message
+        self,
+        pod: Json,
+        container: str,
+        resource: str,
+        ids: list[str],
+        answer: api_pb2.ContainerAllocateResponse,
     ) -> None:
         entry = {
             "PodUID": pod["metadata"]["uid"],
@@ -87,24 +93,24 @@ class FakeKubelet:
         draft.write_text(json.dumps({"Data": {"PodDeviceEntries": self.entries}, "Checksum": 1}))
         draft.replace(self.directory / FILE_NAME)
 
-    def prestart(self, pod: Json, container: str) -> wire.Message:
+    def prestart(self, pod: Json, container: str) -> api_pb2.ContainerAllocateResponse:
         """All that was allocated to the container. Raises grpc.RpcError if it must wait."""
-        allocation = wire.Allocation()
+        allocation = api_pb2.ContainerAllocateResponse()
         for entry in self.entries:
             if (entry["PodUID"], entry["ContainerName"]) == (pod["metadata"]["uid"], container):
-                ids = wire.DeviceIds(ids=entry["DeviceIDs"]["-1"])
+                ids = api_pb2.DeviceIds(ids=entry["DeviceIDs"]["-1"])
                 self.call(entry["ResourceName"], "PreStartContainer", ids)
                 allocation.MergeFromString(base64.b64decode(entry["AllocResp"]))
         return allocation
 
-    def call(self, resource: str, method: str, request: wire.Message) -> bytes:
+    def call(self, resource: str, method: str, request: Message) -> bytes:
         call = self._channels[resource].unary_unary(f"/v1beta1.DevicePlugin/{method}")
         began = time.monotonic()
         reply = call(request.SerializeToString(), timeout=30)
         self.seconds_in_calls += time.monotonic() - began
         return reply
 
-    def _register(self, request: wire.Message, _: grpc.ServicerContext) -> bytes:
+    def _register(self, request: api_pb2.RegisterRequest, _: grpc.ServicerContext) -> bytes:
         assert (request.version, request.options.pre_start_required) == ("v1beta1", True)
         channel = self._channels[request.resource_name] = grpc.insecure_channel(
             f"unix:{self.directory / request.endpoint}", [("grpc.use_local_subchannel_pool", 1)]
@@ -117,6 +123,6 @@ class FakeKubelet:
     def _list(self, resource: str, channel: grpc.Channel) -> None:
         with contextlib.suppress(grpc.RpcError, ValueError):
             for data in channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""):
-                listed = wire.DeviceList.FromString(data).devices
+                listed = api_pb2.ListAndWatchResponse.FromString(data).devices
                 self.listed_at = time.monotonic()
                 self.devices[resource] = {device.id: device.health for device in listed}

@@ -10,19 +10,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-import native
-from manager.kubelet import wire
+from manager.deviceplugin import api_pb2
 from tests.e2e import tenant
 from tests.e2e.harness import NODE, Daemon, container, pod
 from tests.fakes.objects import Json
 from tests.manager.fake_api import NodeApi
 from tests.manager.fake_kubelet import FakeKubelet
 from tests.waiting import wait_for
-from vcuda.cards import CARDS_ANNOTATION, Card, decode_cards
+from vcuda.common.libraries import INTERPOSER
 from vcuda.dialects.tencent import CARDS_PREFIX, CORE, MEMORY
-from vcuda.messages import Kind, Message, encode_message
-from vcuda.simulator import Simulator
-from vcuda.tenants import TENANT_VARIABLE, Tenant
+from vcuda.model.cards import CARDS_ANNOTATION, Card, decode_cards
+from vcuda.simulator.node import Simulator
+from vcuda.tenants.directory import TENANT_VARIABLE, Tenant
+from vcuda.tenants.messages import Kind, Message, encode_message
 
 
 def gpu_pod(name: str, core: int, memory: int, card: str | None = None, **fields: object) -> Json:
@@ -31,7 +31,7 @@ def gpu_pod(name: str, core: int, memory: int, card: str | None = None, **fields
     return pod(name, container("main", limits, **fields), annotations=annotations)
 
 
-def tenant_of(allocation: wire.Message) -> Tenant:
+def tenant_of(allocation: api_pb2.ContainerAllocateResponse) -> Tenant:
     return Tenant(Path(allocation.devices[0].host_path).parent)
 
 
@@ -139,7 +139,7 @@ class Rig(ExitStack):
         """tenant.c as one of `owner`'s processes, or with no library."""
         environment: Mapping[str, str] = os.environ | self.simulator.environment()
         if owner:
-            limits = {"LD_PRELOAD": str(native.INTERPOSER), TENANT_VARIABLE: str(owner.directory)}
+            limits = {"LD_PRELOAD": str(INTERPOSER), TENANT_VARIABLE: str(owner.directory)}
             environment = {**environment, **limits}
         assert self._program
         self._programs.append(

@@ -7,17 +7,17 @@ from pathlib import Path
 import grpc
 import pytest
 
-import native
-from manager.kubelet.checkpoint import FILE_NAME
+from manager.deviceplugin.checkpoint import FILE_NAME
 from tests.e2e.harness import container, pod
 from tests.e2e.tenant import seen_cards
 from tests.fakes.objects import Json
 from tests.manager.rig import Rig, gpu_pod, tenant_of
 from tests.waiting import wait_for
+from vcuda.common.libraries import INTERPOSER
+from vcuda.common.sizes import GIB
 from vcuda.dialects.tencent import ASSIGNED, CARDS_PREFIX, CORE, CORE_LIMIT, MEMORY
-from vcuda.pages import CardQuota
-from vcuda.sizes import GIB
-from vcuda.tenants import Tenant
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.pages import CardQuota
 
 
 def cards_of(rig: Rig, tenant: Tenant) -> list[int]:
@@ -50,7 +50,7 @@ def test_allocate_creates_nothing_and_prestart_keeps_every_promise(rig: Rig) -> 
     assert all(path.stat().st_mode & stat.S_IROTH for path in mounts.values())
     assert stat.S_IMODE(rig.state.stat().st_mode) == 0o700
     preloaded = mounts[mounts["/etc/ld.so.preload"].read_text().strip()]
-    assert preloaded.read_bytes() == native.INTERPOSER.read_bytes()
+    assert preloaded.read_bytes() == INTERPOSER.read_bytes()
     assert not {"PATH", "LD_LIBRARY_PATH"} & {variable.name for variable in allocation.variables}
     assert seen_cards(rig.run(tenant, "cards").communicate()[0]) == [(rig.uuids[1], 7680)]
     rig.wait_annotation("a", ASSIGNED, "true")

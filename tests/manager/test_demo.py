@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vcuda.simulator import Simulator
+from vcuda.simulator.node import Simulator
 
 
 def play(*flags: str, **variables: str) -> str:

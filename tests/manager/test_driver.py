@@ -9,11 +9,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from manager.driver import devices
-from manager.driver.volume import DriverVolume
-from manager.state import State
+from manager.containers import devices
+from manager.containers.state import State
+from manager.containers.volume import DriverVolume
 from manager.upstream.files import extra_driver_files
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 from vcuda.host import driver_files
 from vcuda.host.device_nodes import node_names
 from vcuda.host.driver_files import MULTIARCH, find_driver

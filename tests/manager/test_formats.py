@@ -1,35 +1,24 @@
-"""The kubelet's checkpoint, our stored grants, device IDs and the rule on volumes."""
+"""The kubelet's checkpoint, device IDs and the rule on volumes."""
 
 import contextlib
 import json
-import re
 from base64 import b64encode
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from manager.books import Books
-from manager.grants import decode_grant
-from manager.kubelet import checkpoint, wire
-from manager.kubelet.offers import make_offer
-from manager.state import State
-from manager.wiring import check_volumes, promised_token
-from vcuda.errors import UserError
+from manager.containers.edits import check_volumes
+from manager.containers.state import State
+from manager.deviceplugin import api_pb2, checkpoint
+from manager.deviceplugin.offers import make_offer
+from manager.deviceplugin.responses import edits_in, token_in
+from vcuda.common.errors import UserError
 from vcuda.kube import Container
 from vcuda.kube.objects import VolumeMount
-from vcuda.pages import CardQuota, ComputePolicy
-from vcuda.sizes import GIB
-from vcuda.versions import FormatError
 
-GRANT_V1 = (
-    b'{"uid":"u","namespace":"n","pod":"p","shares":[{"container":"c","role":"app","core":50,'
-    b'"memory":268435456,"cards":["GPU-1"],"token":"0123456789abcdef"}],"core_limit":80,'
-    b'"inherited":false,"version":1}'
-)
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 TEXT = st.text('-01=/A\0\n"é\ud800')
 ANY_JSON = st.recursive(
@@ -78,7 +67,7 @@ def test_a_checkpoint_with_any_part_replaced_is_read_or_called_damaged(data: st.
         return
     for holding in holdings:
         assert all(isinstance(one, str) for one in holding.ids)
-        assert promised_token(State(Path("/state")), holding.allocation()) is None
+        assert token_in(State(Path("/state")), holding.edits()) is None
 
 
 def test_a_checkpoint_nested_without_end_is_called_damaged() -> None:
@@ -88,34 +77,8 @@ def test_a_checkpoint_nested_without_end_is_called_damaged() -> None:
 
 @pytest.mark.parametrize("path", ["/state/../etc/dev", "/state", "/other/0123456789abcdef/dev", ""])
 def test_no_token_is_found_outside_the_state_directory(path: str) -> None:
-    answer = wire.Allocation(devices=[{"host_path": path}])
-    assert promised_token(State(Path("/state")), answer) is None
-
-
-def test_books_stored_by_this_release_load_and_a_newer_file_is_named(
-    tmp_path: Path, caplog: pytest.LogCaptureFixture
-) -> None:
-    (tmp_path / "pods").mkdir()
-    (tmp_path / "pods" / "u").write_bytes(GRANT_V1)
-    (tmp_path / "pods" / "newer").write_bytes(b'{"version":2}')
-    (tmp_path / "pods" / ".draft").write_bytes(GRANT_V1[:9])
-    (state := State(tmp_path)).create()
-    (books := Books(state, ComputePolicy.TURNS, GIB)).load()
-    (tenancy,) = books.tenancies.values()
-    assert (tenancy.name, tenancy.tenant.directory) == ("n/p/c", tmp_path / "0123456789abcdef")
-    assert tenancy.quota.cards == (CardQuota("GPU-1", 50, GIB // 4, 80),)
-    assert [path.name for path in state.grants.iterdir()] == ["u"]
-    assert re.search("newer is set aside.*has version 2 and this release reads 1", caplog.text)
-
-
-def test_a_stored_grant_reads_back_and_a_newer_one_is_refused_by_name() -> None:
-    stored_again = json.loads(msgspec.json.encode(decode_grant(GRANT_V1)))
-    assert stored_again == json.loads(GRANT_V1) | {"static": False}
-    assert decode_grant(GRANT_V1.replace(b'"version"', b'"static":true,"version"')).static
-    with pytest.raises(FormatError, match="version 2"):
-        decode_grant(b'{"version":2}')
-    with pytest.raises(FormatError, match="damaged"):
-        decode_grant(b"")
+    answer = api_pb2.ContainerAllocateResponse(devices=[{"host_path": path}])
+    assert token_in(State(Path("/state")), edits_in(answer)) is None
 
 
 @quick

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from manager.kubelet.offers import MAX_IDS, make_offer
+from manager.deviceplugin.offers import MAX_IDS, make_offer
 from tests.e2e.harness import NODE, container, pod
 from tests.e2e.tenant import printed
 from tests.fakes.objects import Json
 from tests.manager.rig import Rig, gpu_pod, tenant_of
 from tests.waiting import wait_for
-from vcuda.pages import CardQuota
-from vcuda.sizes import GIB, MIB
+from vcuda.common.sizes import GIB, MIB
+from vcuda.tenants.pages import CardQuota
 
 # Spelt out, so that a slip in the dialect cannot hide itself.
 GPU_MEM, COUNT = "aliyun.com/gpu-mem", "aliyun.com/gpu-count"

@@ -9,16 +9,16 @@ import grpc
 import pynvml
 import pytest
 
-from manager import labels
-from manager.driver.nvml import Nvml
-from manager.inventory import Inventory
+from manager.cards import labels
+from manager.cards.inventory import Inventory
+from manager.cards.nvml import Nvml
 from tests.e2e.tenant import fetch
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
-from vcuda.cards import Card, Link
+from vcuda.common.sizes import GIB, MIB
 from vcuda.dialects.tencent import CORE, MEMORY, MODEL_LABEL
-from vcuda.simulator import Simulator
-from vcuda.sizes import GIB, MIB
+from vcuda.model.cards import Card, Link
+from vcuda.simulator.node import Simulator
 
 
 def wait_health(rig: Rig, health: list[bool], core: int) -> None:

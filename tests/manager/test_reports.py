@@ -18,18 +18,18 @@ from types import SimpleNamespace
 import pytest
 
 from manager import web
-from manager.events import refusal_text
-from manager.grants import Tenancy
+from manager.core.grants import Tenancy
 from manager.monitoring import reports
 from manager.monitoring.processes import Origin
+from manager.monitoring.reports import refusal_text
 from tests.e2e.tenant import fetch, printed
 from tests.manager.rig import Rig, connect, gpu_pod
 from tests.waiting import wait_for
-from vcuda.messages import Kind, Message, decode_message, encode_message
-from vcuda.pages import CardQuota, Quota
-from vcuda.simulator import Model
-from vcuda.sizes import GIB, MIB
-from vcuda.tenants import Tenant
+from vcuda.common.sizes import GIB, MIB
+from vcuda.simulator.node import Model
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.messages import Kind, Message, decode_message, encode_message
+from vcuda.tenants.pages import CardQuota, Quota
 
 NVML_SECONDS = 0.0045
 

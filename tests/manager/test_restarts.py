@@ -10,8 +10,8 @@ import pytest
 from tests.e2e.tenant import fetch, printed
 from tests.manager.rig import Rig, connect, gpu_pod
 from tests.waiting import wait_for
-from vcuda.messages import Kind, Message, decode_message, encode_message
-from vcuda.pages import ComputePolicy
+from vcuda.tenants.messages import Kind, Message, decode_message, encode_message
+from vcuda.tenants.pages import ComputePolicy
 
 
 def test_a_restarted_kubelet_is_registered_with_again(rig: Rig) -> None:
@@ -41,7 +41,7 @@ def test_state_lost_under_a_running_manager_returns_with_the_container(rig: Rig)
     assert printed(output, "card") == [[rig.uuids[1], "1024"]]
 
 
-def test_after_kill_9_with_no_api_server_the_books_and_policy_are_back(fresh: Rig) -> None:
+def test_after_kill_9_with_no_api_server_the_grants_and_policy_are_back(fresh: Rig) -> None:
     admitted = fresh.start().admit(gpu_pod("a", 80, 4, card="1"))
     tenant = fresh.start_container(admitted)
     running = fresh.run(tenant, "alloc", "100", "hold")

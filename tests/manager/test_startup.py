@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from manager.containers.state import State
 from manager.main import Daemon
 from manager.settings import parse_settings
-from manager.state import State
 from manager.web import WebServer
-from vcuda.errors import UserError
-from vcuda.sizes import GIB
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import GIB
 
 
 @pytest.mark.parametrize(

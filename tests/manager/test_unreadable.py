@@ -12,7 +12,7 @@ from tests.fakes.objects import CARDS_0, CORE, Json
 from tests.fakes.odd import CORE_LIMIT, TRAP
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
-from vcuda.tenants import Tenant
+from vcuda.tenants.directory import Tenant
 
 
 @pytest.fixture

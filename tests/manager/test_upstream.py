@@ -5,22 +5,24 @@ import re
 from prometheus_client.parser import text_string_to_metric_families
 
 import vcuda
-from manager.driver.nvml import Nvml
-from manager.inventory import Inventory
-from manager.kubelet import wire
-from manager.upstream import answers, graph
+from manager.cards.inventory import Inventory
+from manager.cards.nvml import Nvml
+from manager.deviceplugin import api_pb2, responses
+from manager.upstream import graph
 from tests.e2e.harness import NODE, container, pod
 from tests.e2e.tenant import fetch
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
+from vcuda.common.sizes import GIB, MIB
 from vcuda.dialects.tencent import CARDS_PREFIX, CORE, MEMORY
-from vcuda.requests import Usage
-from vcuda.simulator import Simulator
-from vcuda.sizes import GIB, MIB
+from vcuda.model.requests import Usage
+from vcuda.simulator.node import Simulator
 
 
-def upstream_answer(visible: str) -> wire.Message:
-    return wire.Allocation(variables=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": visible}])
+def upstream_answer(visible: str) -> api_pb2.ContainerAllocateResponse:
+    return api_pb2.ContainerAllocateResponse(
+        variables=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": visible}]
+    )
 
 
 def samples(rig: Rig) -> dict[tuple[str, str, str], float]:
@@ -109,8 +111,9 @@ def test_the_graph_follows_pci_and_cards_go_by_nvmls_index(tmp_path) -> None:
         "|   |   |   |---GPU3",
         "|   |---GPU4",
     ]
-    assert answers.given_minors(upstream_answer("1"), inventory.gpus) == (5,)
-    assert answers.given_minors(upstream_answer("no-gpu-has-2GiB-to-run"), inventory.gpus) == ()
+    for visible, minors in {"1": (5,), "no-gpu-has-2GiB-to-run": ()}.items():
+        edits = responses.edits_in(upstream_answer(visible))
+        assert responses.given_minors(edits, inventory.gpus) == minors
 
 
 def test_an_inherited_pod_counts_where_it_really_runs_and_restarts_untouched(rig: Rig) -> None:
@@ -120,7 +123,11 @@ def test_an_inherited_pod_counts_where_it_really_runs_and_restarts_untouched(rig
         old, "main", CORE, [f"{CORE}-{n}" for n in range(10)], upstream_answer(rig.uuids[1])
     )
     rig.kubelet.record(
-        old, "main", MEMORY, [f"{MEMORY}-268435456-{n}" for n in range(64)], wire.Allocation()
+        old,
+        "main",
+        MEMORY,
+        [f"{MEMORY}-268435456-{n}" for n in range(64)],
+        api_pb2.ContainerAllocateResponse(),
     )
     rig.kubelet.write_checkpoint()
     assert rig.run_pod(gpu_pod("new", 10, 1, card="1")).quota().cards[0].uuid == rig.uuids[0]

@@ -7,17 +7,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from manager.grants import Tenancy
+from manager.core.grants import Tenancy
 from manager.monitoring import processes, watchdog
-from manager.monitoring.census import Census, CensusTaker, Use
 from manager.monitoring.processes import Origin
+from manager.monitoring.sampling import UsageSample, UsageSampler, Use
 from tests.e2e.harness import NODE
 from tests.manager.rig import Rig, gpu_pod
 from tests.waiting import wait_for
-from vcuda.cards import Card
-from vcuda.pages import CardQuota, ComputePolicy, Quota
-from vcuda.sizes import GIB
-from vcuda.tenants import Tenant
+from vcuda.common.sizes import GIB
+from vcuda.model.cards import Card
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.pages import CardQuota, ComputePolicy, Quota
 
 UID, ID = "0b1c2d3e-4f50-6172-8394-a5b6c7d8e9f0", "ab" * 32
 SLICE = f"kubepods-burstable-pod{UID.replace('-', '_')}.slice"
@@ -97,16 +97,16 @@ def test_a_manager_that_cannot_see_pids_says_so_and_blames_nobody() -> None:
     nvml, events, tenancy = Mock(), Mock(), tenancy_of(CardQuota("card", 30, GIB))
     nvml.process_memory.return_value = {4242: 9 * GIB}
     tenancies, cards = {tenancy.token: tenancy}, [Card(minor=0, size=GIB, uuid="card")]
-    census = CensusTaker(nvml, Mock()).take(cards, tenancies, {tenancy.token: {0}})
-    assert not (census.uses or census.strangers)
-    watchdog.Watchdog(Mock(), events, None).review(census, tenancies)
+    sample = UsageSampler(nvml, Mock()).take(cards, tenancies, {tenancy.token: {0}})
+    assert not (sample.uses or sample.unmanaged)
+    watchdog.QuotaWatchdog(Mock(), events, None).review(sample, tenancies)
     assert "hostPID: true" in events.record.call_args.args[2]
 
 
 def review(tenancy: Tenancy, uses: list[Use]) -> set[str]:
-    dog = watchdog.Watchdog(Mock(), Mock(), None)
+    dog = watchdog.QuotaWatchdog(Mock(), Mock(), None)
     for use in uses:
-        dog.review(Census({(tenancy.token, "card"): use}), {tenancy.token: tenancy})
+        dog.review(UsageSample({(tenancy.token, "card"): use}), {tenancy.token: tenancy})
     return {kind for _, _, kind in dog.violations}
 
 

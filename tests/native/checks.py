@@ -1,7 +1,7 @@
 """What several test files ask of a tenant's process."""
 
-from vcuda.cuda import OUT_OF_MEMORY, CudaError
-from vcuda.sizes import MIB
+from vcuda.common.sizes import MIB
+from vcuda.host.cuda import OUT_OF_MEMORY, CudaError
 
 CONTEXT = 300 * MIB
 PAGE = 2 * MIB

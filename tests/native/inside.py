@@ -5,7 +5,7 @@ import pickle
 import sys
 import traceback
 
-from vcuda.cuda import Door, Driver
+from vcuda.host.cuda import Door, Driver
 from vcuda.workload import Spinner
 
 

@@ -6,10 +6,10 @@ import socket
 import threading
 import time
 
-from manager.grants import Tenancy
+from manager.core.grants import Tenancy
 from manager.monitoring.reports import Reports
-from vcuda.loops import Loop
-from vcuda.messages import Kind, Message, decode_message, encode_message
+from vcuda.common.loops import Loop
+from vcuda.tenants.messages import Kind, Message, decode_message, encode_message
 
 
 class InPod(contextlib.AbstractContextManager):

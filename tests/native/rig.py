@@ -15,19 +15,19 @@ from pathlib import Path
 
 import cloudpickle
 
-import native
-from vcuda.pages import CardQuota, ComputePolicy, Quota
-from vcuda.simulator import Model, Simulator
-from vcuda.sizes import GIB
-from vcuda.tenants import TENANT_VARIABLE, Tenant
+from vcuda.common.libraries import INTERPOSER, LIBRARIES
+from vcuda.common.sizes import GIB
+from vcuda.simulator.node import Model, Simulator
+from vcuda.tenants.directory import TENANT_VARIABLE, Tenant
+from vcuda.tenants.pages import CardQuota, ComputePolicy, Quota
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 60
 # From sanitize.py: a directory of libraries to test, and the runtime that they need.
 SANITIZED, _, RUNTIME = os.environ.get("VCUDA_SANITIZED", "").partition(":")
-PRELOAD = f"{RUNTIME} {SANITIZED}/libvcuda.so" if SANITIZED else str(native.INTERPOSER)
+PRELOAD = f"{RUNTIME} {SANITIZED}/libvcuda.so" if SANITIZED else str(INTERPOSER)
 # The same library, except that it asserts the slicer's invariants.
-CHECKED = native.LIBRARIES / "checked" / native.INTERPOSER.name
+CHECKED = LIBRARIES / "checked" / INTERPOSER.name
 
 
 class Process:

@@ -12,7 +12,7 @@ from native import build
 
 RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
 # The runtime calls dlsym before it is ready to be called back.
-BEFORE_THE_RUNTIME = {"doors.c", "real_dlsym.c"}
+BEFORE_THE_RUNTIME = {"lookup.c", "real_dlsym.c"}
 # Left out: tests of the library as it is shipped, and those that need a process to be quick, quiet
 # or one of hundreds.
 CHOSEN = (

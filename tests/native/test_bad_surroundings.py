@@ -13,8 +13,8 @@ import pytest
 
 from tests.native import loads
 from tests.native.checks import code_of
-from vcuda.cuda import CudaError
-from vcuda.sizes import GIB, MIB
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import CudaError
 
 EXTREMES = [0, 1, 2, 100, 101, 2**31, 2**32 - 1]
 

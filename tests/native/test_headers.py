@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-import native
 from native import build
 from tests.native.addresses import plain_name
 from tests.native.programs import symbols
+from vcuda.common.libraries import INTERPOSER
 
 TELLING = re.compile(
     "Alloc|Create|Launch|Load|Instantiate|Upload|Memcpy|Memset|Cpy|Import|Map|Bind|Retain|Open"
@@ -24,7 +24,7 @@ HARMLESS = {name for names in REASONS.values() for name in names.split()}
 @pytest.fixture(scope="module")
 def declared():
     """Every form of every call, as the library's own build sees the header."""
-    source = build.NATIVE / "interposer" / "driver.c"
+    source = build.NATIVE / "interposer" / "core" / "driver.c"
     command = [sys.executable, "-m", "ziglang", "cc", "-E", "-P", *build.c_flags(), source]
     return set(
         re.findall(r"\bCUresult\s+(cu[A-Z]\w+)\s*\(", subprocess.check_output(command, text=True))
@@ -32,7 +32,7 @@ def declared():
 
 
 def unaccounted(declared):
-    hooked = symbols(native.INTERPOSER)[0]
+    hooked = symbols(INTERPOSER)[0]
     families = {plain_name(name) for name in hooked}
     return {
         name
@@ -53,4 +53,4 @@ def test_a_new_call_or_a_new_form_would_be_noticed(declared):
 
 
 def test_the_list_of_harmless_calls_is_current(declared):
-    assert declared - symbols(native.INTERPOSER)[0] >= HARMLESS
+    assert declared - symbols(INTERPOSER)[0] >= HARMLESS

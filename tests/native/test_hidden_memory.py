@@ -8,10 +8,10 @@ import pytest
 from tests.native.checks import CONTEXT, code_of, fits, room_is
 from tests.native.measuring import PlayedManager
 from tests.waiting import eventually
-from vcuda.cuda import OUT_OF_MEMORY
-from vcuda.messages import Kind, Message, encode_message
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import OUT_OF_MEMORY
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, MIB
+from vcuda.tenants.messages import Kind, Message, encode_message
 
 BIG_MODULE = f".global .b8 table[{298 * MIB}];".encode()
 DEEP_STACK = b".local .b8 stack[4096];"

@@ -6,14 +6,14 @@ import subprocess
 
 import pytest
 
-import native
 from tests.native.checks import room_is
 from tests.native.programs import compile_c, glibc_versions, symbols
-from vcuda.cuda import CudaError, Door
-from vcuda.sizes import GIB, MIB
+from vcuda.common.libraries import INTERPOSER
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import CudaError, Door
 
 NOT_PERMITTED = 800
-PRELOADED = {"LD_PRELOAD": str(native.INTERPOSER)}
+PRELOADED = {"LD_PRELOAD": str(INTERPOSER)}
 
 LOOKUPS = r"""
 #include <dlfcn.h>
@@ -54,10 +54,10 @@ def lookup_program(directory, **target):
 
 
 def test_it_exports_only_hooks_and_needs_only_public_symbols_of_glibc_2_17():
-    exported, imported = symbols(native.INTERPOSER)
+    exported, imported = symbols(INTERPOSER)
     assert {name for name in exported if not re.match(r"cu[A-Z]|nvml[A-Z]", name)} == {"dlsym"}
     assert not {name for name in imported if re.match(r"cu[A-Z]|nvml|_dl_|__libc_", name)}
-    assert max(glibc_versions(native.INTERPOSER)) <= (2, 17)
+    assert max(glibc_versions(INTERPOSER)) <= (2, 17)
 
 
 @pytest.mark.parametrize("libc", ["this glibc", "glibc 2.17"])
@@ -73,7 +73,7 @@ def test_dlsym_answers_as_it_would_without_the_library(tmp_path, tool, libc):
 
 def test_a_musl_program_runs_as_before(tmp_path, tool):
     loader = tool("musl/lib/*-linux-musl/libc.so")
-    missing = symbols(native.INTERPOSER)[1] - symbols(loader)[0]
+    missing = symbols(INTERPOSER)[1] - symbols(loader)[0]
     assert missing == {"__register_atfork", "dladdr1"}  # which are weak
     # It uses nothing in which the two C libraries differ, so musl's loader can run it.
     source = '#include <dlfcn.h>\nint main(void) { return dlsym(RTLD_DEFAULT, "open") ? 7 : 1; }'

@@ -9,10 +9,10 @@ import pytest
 from tests.native.checks import CONTEXT, PAGE, room_is
 from tests.native.measuring import InPod, PlayedManager, WithoutManager
 from tests.waiting import eventually
-from vcuda.cuda import OUT_OF_MEMORY
-from vcuda.messages import Kind
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import OUT_OF_MEMORY
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, MIB
+from vcuda.tenants.messages import Kind
 
 CAP = 2 * GIB
 ROOM = CAP - CONTEXT

@@ -10,9 +10,9 @@ import pytest
 from tests.native import loads
 from tests.native.checks import CONTEXT, code_of, fits, room_is
 from tests.waiting import eventually
-from vcuda.cuda import OUT_OF_MEMORY
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import OUT_OF_MEMORY
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, MIB
 
 ROOM = 768 * MIB
 HALF = 512 * MIB

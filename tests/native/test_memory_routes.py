@@ -6,9 +6,9 @@ import struct
 import pytest
 
 from tests.native.checks import CONTEXT, PAGE, code_of, fits, room_is
-from vcuda.cuda import OUT_OF_MEMORY, Door
+from vcuda.common.sizes import GIB, KIB, MIB
+from vcuda.host.cuda import OUT_OF_MEMORY, Door
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, KIB, MIB
 
 PIECE = 64 * MIB
 CAP = CONTEXT + 10 * PIECE

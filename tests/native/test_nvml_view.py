@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.native.checks import CONTEXT
-from vcuda.sizes import GIB, MIB
+from vcuda.common.sizes import GIB, MIB
 from vcuda.workload import try_to_allocate
 
 

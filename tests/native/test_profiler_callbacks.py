@@ -8,9 +8,9 @@ import pytest
 
 from tests.native import loads
 from tests.native.checks import CONTEXT, PAGE, room_is
-from vcuda.cuda import Driver
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import Driver
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, MIB
 from vcuda.workload import Spinner
 
 CAP = 2 * GIB

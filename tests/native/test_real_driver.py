@@ -8,13 +8,13 @@ from importlib.metadata import distribution
 
 import pytest
 
-import native
 from tests.native.addresses import look_up_all, owner, plain_name
 from tests.native.programs import compile_c, symbols
+from vcuda.common.libraries import INTERPOSER
 from vcuda.workload import SPIN_PTX
 
 NOBODY = 65534
-HOOKED = sorted(name for name in symbols(native.INTERPOSER)[0] if name.startswith("cu"))
+HOOKED = sorted(name for name in symbols(INTERPOSER)[0] if name.startswith("cu"))
 
 
 @pytest.fixture(params=["cuda-12", "cuda-13"])

@@ -13,9 +13,9 @@ import pytest
 from tests.native.checks import CONTEXT, room_is
 from tests.native.loads import MS
 from tests.waiting import eventually
-from vcuda.cuda import OUT_OF_MEMORY, CudaError
+from vcuda.common.sizes import GIB, KIB, MIB
+from vcuda.host.cuda import OUT_OF_MEMORY, CudaError
 from vcuda.selftest import routes
-from vcuda.sizes import GIB, KIB, MIB
 
 SMALL_CONTEXT = 4 * MIB
 
@@ -58,7 +58,7 @@ def in_child(work):
         os._exit(99)
 
 
-def test_workers_killed_at_any_instruction_leave_the_books_right(make_node):
+def test_workers_killed_at_any_instruction_leave_the_ledger_right(make_node):
     def kill_workers(program):
         chance = random.Random(3)
         for _ in range(250):

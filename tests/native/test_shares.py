@@ -11,7 +11,7 @@ import pytest
 from tests.native import loads
 from tests.native.loads import MS, US
 from tests.waiting import eventually
-from vcuda.sizes import GIB
+from vcuda.common.sizes import GIB
 
 SECONDS = 1.0
 # Points that a window of that length can hold beyond the share: a turn, and credit saved up

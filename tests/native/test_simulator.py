@@ -11,10 +11,10 @@ from tests.native.loads import MS
 from tests.native.programs import compile_c
 from tests.native.rig import RUNTIME
 from tests.waiting import eventually
-from vcuda.cuda import CudaError
-from vcuda.errors import UserError
-from vcuda.simulator import parse_cards
-from vcuda.sizes import GIB, MIB
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import CudaError
+from vcuda.simulator.node import parse_cards
 
 
 def timed_kernel(_, length):

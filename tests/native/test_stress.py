@@ -1,14 +1,14 @@
 import subprocess
 from pathlib import Path
 
-import native
 from tests.native.programs import compile_c
-from vcuda.sizes import GIB, MIB
+from vcuda.common.libraries import SIMULATED_CUDA
+from vcuda.common.sizes import GIB, MIB
 
 
 def test_racing_threads_in_two_tenants_stay_within_their_limits(make_node, tmp_path):
     source = Path(__file__).with_name("stress.c")
-    program = compile_c(tmp_path / "stress", source, native.SIMULATED_CUDA)
+    program = compile_c(tmp_path / "stress", source, SIMULATED_CUDA)
     # Modules are free here, since the driver may take their memory past a cap.
     node = make_node(context_bytes=16 * MIB, module_bytes=0)
     guests = [node.tenant(core, GIB // 2) for core in (30, 60)]

@@ -14,8 +14,8 @@ from tests.native import loads
 from tests.native.checks import PAGE
 from tests.native.loads import MS, NON_BLOCKING, US
 from tests.waiting import eventually
+from vcuda.common.sizes import GIB
 from vcuda.selftest import routes
-from vcuda.sizes import GIB
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 

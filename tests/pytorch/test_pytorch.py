@@ -11,7 +11,7 @@ import pytest
 from tests.native.checks import CONTEXT
 from tests.native.programs import compile_c, symbols
 from tests.native.rig import Node
-from vcuda.sizes import GIB, MIB
+from vcuda.common.sizes import GIB, MIB
 
 HERE = Path(__file__).parent
 CAP = 2 * GIB

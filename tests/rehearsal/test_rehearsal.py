@@ -13,11 +13,11 @@ import pytest
 from vcuda.kit.assumptions import ASSUMPTIONS
 from vcuda.kit.command import STAGES
 from vcuda.kit.packing.build import build
-from vcuda.launches import read_launches
-from vcuda.profiles import load_profile
 from vcuda.replay.command import find_program
+from vcuda.replay.launches import read_launches
 from vcuda.replay.outcomes import Party, simulate
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
+from vcuda.simulator.profiles import load_profile
 
 NOBODY_WITH_NO_NETWORK = ["unshare", "--map-user=65534", "--map-group=65534", "--net"]
 # Words of the assumptions that need hardware or a framework.

@@ -4,8 +4,8 @@ import math
 import random
 from typing import NamedTuple
 
-from native._formats import lib
-from vcuda.launches import Launch
+from vcuda._formats import lib
+from vcuda.replay.launches import Launch
 from vcuda.replay.programs import MS, US, Step
 from vcuda.replay.shapes import WAIT, kernel
 

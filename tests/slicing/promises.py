@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
-from native._formats import ffi
 from tests.native.rig import CHECKED
-from vcuda.profiles import H100
+from vcuda._formats import ffi
 from vcuda.replay.outcomes import Outcome, Party, Trial, simulate
 from vcuda.replay.programs import MS, US
 from vcuda.replay.virtual import VirtualNode
-from vcuda.simulator import Model
-from vcuda.tenants import LEDGER
+from vcuda.simulator.node import Model
+from vcuda.simulator.profiles import H100
+from vcuda.tenants.directory import LEDGER
 
 MODELS = {
     "plain": Model(),

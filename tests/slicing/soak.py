@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.slicing import mixes
 from tests.slicing.promises import broken_promises, run
-from vcuda.launches import read_launches
+from vcuda.replay.launches import read_launches
 
 
 def misses(records, seed):

@@ -9,12 +9,12 @@ from tests.compatibility.test_turn_page import HOLDING, LAYOUT, Slot
 from tests.native.rig import CHECKED
 from tests.slicing import programs
 from tests.slicing.promises import LONGEST_IDLE, POINTS, SECONDS, watch_idle
-from vcuda.pages import ComputePolicy
 from vcuda.replay import shapes
 from vcuda.replay.programs import MS, SECOND, US, from_launches
 from vcuda.replay.shapes import flood
 from vcuda.replay.virtual import VirtualNode
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
+from vcuda.tenants.pages import ComputePolicy
 
 
 @pytest.fixture

@@ -2,16 +2,16 @@
 
 import pytest
 
-import native
 from native import build
 from tests.native.programs import symbols
 from tests.native.rig import CHECKED
 from tests.slicing import mixes
 from tests.slicing.promises import tenant
-from vcuda.cuda import CudaError
+from vcuda.common.libraries import INTERPOSER
+from vcuda.host.cuda import CudaError
 from vcuda.replay import shapes
 from vcuda.replay.outcomes import simulate
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
 
 
 def test_the_policy_calls_nothing_outside_itself_and_keeps_no_state(tmp_path):
@@ -19,7 +19,7 @@ def test_the_policy_calls_nothing_outside_itself_and_keeps_no_state(tmp_path):
     sources = sorted(interposer.glob("slicing/policy/*.c"))
     build.link_library(library, sources, f"-I{interposer}", "-fvisibility=default")
     offered, needed = symbols(library)
-    assert "policy_admit" in offered
+    assert "policy_decide" in offered
     assert {name for name in needed if not name.startswith("_")} <= {"memcpy", "memset"}
     for source in sources:
         statics = [line for line in source.read_text().splitlines() if line.startswith("static ")]
@@ -28,7 +28,7 @@ def test_the_policy_calls_nothing_outside_itself_and_keeps_no_state(tmp_path):
 
 def test_only_the_checked_build_can_abort():
     assert "__assert_fail" in symbols(CHECKED)[1]
-    assert not {"__assert_fail", "abort"} & symbols(native.INTERPOSER)[1]
+    assert not {"__assert_fail", "abort"} & symbols(INTERPOSER)[1]
 
 
 def test_a_seed_gives_the_same_outcome_every_time_and_another_seed_another():

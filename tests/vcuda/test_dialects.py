@@ -17,12 +17,12 @@ from tests.fakes.objects import (
     share_pod,
 )
 from vcuda import dialects
-from vcuda.cards import Card, Link, decode_cards, encode_cards
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import GIB, MIB
 from vcuda.dialects import gpushare
-from vcuda.errors import UserError
 from vcuda.kube.objects import ConfigMap, Metadata
-from vcuda.requests import ContainerRequest, InvalidRequestError, Role
-from vcuda.sizes import GIB, MIB
+from vcuda.model.cards import Card, Link, decode_cards, encode_cards
+from vcuda.model.requests import ContainerRequest, InvalidRequestError, Role
 
 LIMIT = "tencent.com/vcuda-core-limit"
 
@@ -50,7 +50,7 @@ def test_version_1_of_an_init_containers_cards():
     assert (
         dialects.recorded_placement(as_pod(pod("p", 100, annotations=record, **shape))) == placement
     )
-    written = dialects.node_annotations(as_pod(pod("p", 100, **shape)), placement, ())
+    written = dialects.assigned_record(as_pod(pod("p", 100, **shape)), placement, ())
     assert written == record | {"tencent.com/gpu-assigned": "true"}
 
 
@@ -59,7 +59,7 @@ def test_a_newer_version_is_refused_by_name():
         decode_cards('{"version":2,"cards":"anything"}')
     newer = {"vcuda.io/init-cards": '{"version":2,"containers":7}'}
     with pytest.raises(UserError, match=r"vcuda\.io/init-cards has version 2"):
-        dialects.read_request(as_pod(pod("p", 100, annotations=newer)))
+        dialects.request_of(as_pod(pod("p", 100, annotations=newer)))
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,10 @@ def test_amounts_are_counted_as_kubernetes_counts_them():
         with_cpu("4", "1k", 0, "init"),
     ]
     manifest = pod("p", initContainers=init, containers=[with_cpu("2")], overhead={"cpu": "100m"})
-    request = dialects.read_request(as_pod(manifest))
+    request = dialects.request_of(as_pod(manifest))
     assert request.containers == (
-        ContainerRequest("proxy", 10, 256 * MIB, Role.SIDECAR),
-        ContainerRequest("init", 1000, 0, Role.INIT),
+        ContainerRequest("proxy", 1, 10, 256 * MIB, role=Role.SIDECAR),
+        ContainerRequest("init", card_count=10, role=Role.INIT),
     )
     assert request.cpu == 4600
 
@@ -112,15 +112,20 @@ def test_amounts_are_counted_as_kubernetes_counts_them():
 )
 def test_an_invalid_request_names_the_fix(manifest, message):
     with pytest.raises(InvalidRequestError, match=re.escape(message)):
-        dialects.read_request(as_pod(manifest))
+        dialects.request_of(as_pod(manifest))
 
 
 def test_gpu_mem_is_in_the_nodes_unit_and_zero_asks_for_nothing():
     manifest = as_pod(share_pod("p", 2))
-    assert dialects.read_amounts(manifest).containers == (ContainerRequest("main", 1, 2 * GIB),)
-    assert dialects.read_amounts(manifest).in_unit(MIB) == dialects.read_amounts(manifest, MIB)
-    assert dialects.read_amounts(manifest, MIB).containers[0].memory == 2 * MIB
-    assert dialects.read_amounts(as_pod(share_pod("p", 0))).containers == ()
+    assert dialects.amounts_of(manifest).containers == (ContainerRequest("main", 1, 1, 2 * GIB),)
+    assert dialects.amounts_of(manifest).in_unit(MIB) == dialects.amounts_of(
+        manifest, [gpushare.Gpushare(MIB)]
+    )
+    assert (
+        dialects.amounts_of(manifest, [gpushare.Gpushare(MIB)]).containers[0].memory_per_card
+        == 2 * MIB
+    )
+    assert dialects.amounts_of(as_pod(share_pod("p", 0))).containers == ()
 
 
 @pytest.mark.parametrize(
@@ -140,17 +145,19 @@ def test_how_far_a_pod_may_burst(manifest, annotation, limit):
 
 def test_the_nodes_record_of_a_gpushare_pod_is_written_once():
     manifest = as_pod(share_pod("p", 2, "a", 0))
-    first = dialects.node_annotations(manifest, {"main": (1,)}, cards(8, 16))
+    first = dialects.assigned_record(manifest, {"main": (1,)}, cards(8, 16))
     assert (first[IDX], first["ALIYUN_COM_GPU_MEM_DEV"]) == ("1", "16")
     manifest.metadata.annotations |= first
     assert dialects.is_assigned(manifest)
-    assert dialects.node_annotations(manifest, {"main": (1,)}, cards(8, 16)).items() < first.items()
+    assert dialects.assigned_record(manifest, {"main": (1,)}, cards(8, 16)).items() < first.items()
 
 
 def test_a_container_is_told_its_card_only_if_that_is_certain():
     amounts = {f"ALIYUN_COM_GPU_MEM_{key}": "3" for key in ("CONTAINER", "POD", "DEV")}
-    assert gpushare.container_variables(3, None, {}) == amounts
-    variables = gpushare.container_variables(3, 0, {"cgpu.disable.isolation": "true"})
+    assert gpushare.Gpushare().container_variables(3, cards(8, 8), {}) == amounts
+    variables = gpushare.Gpushare().container_variables(
+        3, cards(8), {"cgpu.disable.isolation": "true"}
+    )
     assert variables == amounts | {IDX: "0", "CGPU_DISABLE": "true"}
 
 

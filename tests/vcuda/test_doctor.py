@@ -15,7 +15,7 @@ from vcuda import main
 from vcuda.doctor import driver, scheduler
 from vcuda.doctor.findings import Verdict
 from vcuda.placement.node import NO_CARD_ACCEPTED
-from vcuda.simulator import Simulator
+from vcuda.simulator.node import Simulator
 
 MANAGER = "import ctypes, sys; ctypes.CDLL(sys.argv[2]); import socket; "
 MANAGER += "socket.socket(fileno=int(sys.argv[3])).listen(); print(flush=True); sys.stdin.read()"

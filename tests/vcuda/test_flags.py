@@ -2,8 +2,8 @@
 
 import pytest
 
-from vcuda.errors import UserError
-from vcuda.flags import FlagParser, with_environment
+from vcuda.common.errors import UserError
+from vcuda.common.flags import FlagParser, with_environment
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from tests.fakes.objects import (
     share_pod,
     withdrawal,
 )
+from vcuda.common.sizes import GIB, MIB
 from vcuda.kubectl import inspect_gpushare
 from vcuda.kubectl.main import main
-from vcuda.sizes import GIB, MIB
 
 SUMMARY = """\
 NAME    IPADDRESS  GPU0(Allocated/Total)  GPU1(Allocated/Total)  PENDING(Allocated)  GPU Memory(GiB)

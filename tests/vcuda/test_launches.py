@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vcuda import launches
-from vcuda.errors import UserError
-from vcuda.launches import Launch, read_launches, write_launches
+from vcuda.common.errors import UserError
+from vcuda.replay import launches
+from vcuda.replay.launches import Launch, read_launches, write_launches
 
 HEADER = "host_us,call,function,blocks,card_us\n"
 LIST = HEADER + "5.0,memset,,,2.3\n6.9,kernel,3,6272,10.5\n134.6,wait,,,0.0\n"

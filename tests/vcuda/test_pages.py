@@ -4,18 +4,21 @@ import contextlib
 import os
 import struct
 import zlib
+from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vcuda import pages
-from vcuda.errors import UserError
-from vcuda.messages import Kind, Message, decode_message, encode_message
-from vcuda.pages import CardQuota, CardUsage, ComputePolicy, Quota
-from vcuda.sizes import GIB, MIB, format_size, parse_size
-from vcuda.tenants import Tenant
-from vcuda.versions import FormatError
+from vcuda.common.errors import FormatError, UserError
+from vcuda.common.sizes import GIB, MIB, format_size, parse_size
+from vcuda.common.versions import read_versioned
+from vcuda.model.requests import MAX_CONTAINER_CARDS
+from vcuda.tenants import pages
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.messages import Kind, Message, decode_message, encode_message
+from vcuda.tenants.pages import CardQuota, CardUsage, ComputePolicy, Quota
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -36,6 +39,7 @@ LEDGER_1 = (
     + struct.pack("<qqQQQQqQ", 11, 12, 13, 14, 15, 16, 17, 0)
     + bytes(8 * 1024)
 )
+RECORD_1 = bytes.fromhex("0700 0300 c2412435") + b"abc"
 REFUSAL_1 = bytes.fromhex("0100 0300 02000000") + struct.pack("<4Q", 0, 5, 6, 7)
 
 
@@ -65,6 +69,30 @@ def test_what_is_written_is_what_a_running_version_1_library_reads():
     assert pages.encode_quota(QUOTA) == QUOTA_1
     assert len(pages.empty_ledger(1)) == len(LEDGER_1)
     assert encode_message(Message(Kind.REFUSAL, 2, 0, 5, 6, 7)) == REFUSAL_1
+
+
+def test_a_quota_grows_by_records_after_its_checksum():
+    grown = replace(QUOTA, records=((7, b"abc"), (7, b"abc")))
+    assert pages.encode_quota(grown) == QUOTA_1 + 2 * RECORD_1
+    assert pages.decode_quota(QUOTA_1 + 2 * RECORD_1) == grown
+    for damaged in (*(RECORD_1[:cut] for cut in range(1, 11)), RECORD_1[:-1] + b"d", bytes(8)):
+        with pytest.raises(FormatError, match="damaged"):
+            pages.decode_quota(QUOTA_1 + damaged)
+
+
+def test_a_request_may_have_as_many_cards_as_a_quota_holds():
+    assert MAX_CONTAINER_CARDS == pages.MAX_TENANT_CARDS
+
+
+def test_each_released_version_of_a_json_format_keeps_its_reader():
+    first = msgspec.defstruct("First", [("size", int)])
+    second = msgspec.defstruct("Second", [("sizes", list[int])])
+    kinds = {1: first, 2: second}
+    assert read_versioned("it", '{"version":1,"size":3,"later":0}', kinds) == first(3)
+    assert read_versioned("it", '{"version":2,"sizes":[3]}', kinds) == second([3])
+    for version in (0, 3):
+        with pytest.raises(FormatError, match=f"has version {version} and this release reads 2"):
+            read_versioned("it", f'{{"version":{version}}}', kinds)
 
 
 @pytest.mark.parametrize(

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 
 from tests.fakes.objects import cards
-from vcuda.cards import Card, Link
+from vcuda.common.sizes import GIB, MIB
+from vcuda.model.cards import Card, Link
+from vcuda.model.requests import CardSelector, ContainerRequest, PodRequest, Role, Usage
 from vcuda.placement import POLICY_NAMES, NoRoomError, misfit, place
-from vcuda.placement.fleet import NodeState
+from vcuda.placement.counting import NodeInfo
+from vcuda.placement.explain import why_no_room
 from vcuda.placement.planner import SEARCH_LIMIT, Planner
 from vcuda.placement.prices import worth_table
-from vcuda.requests import CardSelector, ContainerRequest, PodRequest, Role, Usage
-from vcuda.sizes import GIB
 
 
 def request(*amounts, **fields):
     """Each amount is core, GiB, and perhaps a role."""
     containers = (
-        ContainerRequest(f"c{n}", core, gib * GIB, *role)
+        ContainerRequest.from_total(f"c{n}", core, gib * GIB, *role)
         for n, (core, gib, *role) in enumerate(amounts)
     )
     return PodRequest(tuple(containers), **fields)
@@ -62,9 +63,9 @@ def test_two_cards_are_never_two_slices_of_one():
 
 
 def test_a_whole_card_admits_nobody_else_whatever_memory_it_asked():
-    whole = ContainerRequest("whole", 100, 1)
+    whole = ContainerRequest.from_total("whole", 100, 1)
     with pytest.raises(NoRoomError, match="not together"):
-        place(PodRequest((whole, ContainerRequest("slice", 1, 1))), cards(16), {})
+        place(PodRequest((whole, ContainerRequest.from_total("slice", 1, 1))), cards(16), {})
 
 
 @pytest.mark.parametrize(
@@ -82,9 +83,7 @@ def test_models_match_by_whole_words_and_uuids_in_any_case(selector, minor):
     inventory = [Card(minor=n, size=GIB, uuid=f"GPU-{n}", model=m) for n, m in enumerate(models)]
     pod = request((10, 1), selector=selector)
     assert place(pod, inventory, {}) == {"c0": (minor,)}
-    assert plan(planner_of("priced", a=NodeState(inventory)), pod).best().placement["c0"] == (
-        minor,
-    )
+    assert plan(planner_of("priced", a=NodeInfo(inventory)), pod).best().placement["c0"] == (minor,)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_a_pod_is_placed_exactly_when_some_choice_of_cards_fits(seed):
         )
         names = [one.name for one in pod.containers]
         fits = any(not misfit(pod, dict(zip(names, w, strict=True)), inventory, used) for w in ways)
-        planner = planner_of(chance.choice(POLICY_NAMES), a=NodeState(inventory, used))
+        planner = planner_of(chance.choice(POLICY_NAMES), a=NodeInfo(inventory, used))
         choice = plan(planner, pod).best()
         assert (choice is not None) == fits
         if fits:
@@ -129,10 +128,59 @@ def test_a_pod_is_placed_exactly_when_some_choice_of_cards_fits(seed):
     assert 20 < placed < 130
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_so_are_slices_of_several_cards_percentages_and_capped_exclusive_cards(seed):
+    chance, placed = random.Random(seed), 0
+
+    def draw(name):
+        memory = chance.choice(
+            (
+                {"memory_per_card": chance.randint(1, 12) * GIB},
+                {"memory_percent": chance.randint(1, 100)},
+            )
+        )
+        return ContainerRequest(name, chance.randint(1, 3), chance.choice((20, 50, 100)), **memory)
+
+    for _ in range(150):
+        inventory = cards(*chance.choices((8, 16), k=4))
+        used = {n: Usage(chance.choice((30, 60)), chance.randrange(7) * GIB) for n in range(2)}
+        pod = PodRequest(tuple(map(draw, "ab"[: chance.randint(1, 2)])))
+        ways = itertools.product(
+            *(itertools.combinations(range(4), one.card_count) for one in pod.containers)
+        )
+        fits = any(not misfit(pod, dict(zip("ab", w, strict=False)), inventory, used) for w in ways)
+        states = {"a": NodeInfo(inventory, used)}
+        for planner in (planner_of("binpack", **states), priced_after([pod], **states)):
+            choice = plan(planner, pod).best()
+            assert (choice is not None) == fits
+            assert not fits or misfit(pod, choice.placement, inventory, used) is None
+        assert fits or why_no_room(pod, states).startswith(("needs ", "has containers"))
+        placed += fits
+    assert 20 < placed < 130
+
+
+@pytest.mark.parametrize(
+    ("asked", "books"),
+    [
+        (ContainerRequest("c", 2, 30, GIB), Usage(30, GIB)),
+        (ContainerRequest("c", 1, 30, memory_percent=33), Usage(30, 2703 * MIB)),
+        (ContainerRequest("c", 1, 100, GIB), Usage(100, 8 * GIB)),
+    ],
+)
+def test_what_a_request_books_on_each_card(asked, books):
+    assert asked.usage_of(cards(8)[0]) == books
+
+
+def test_slices_of_several_cards_get_cards_that_are_close():
+    inventory = linked(4, lambda a, b: Link.NVLINK if a % 2 == b % 2 else Link.HOST_BRIDGE)
+    pod = PodRequest((ContainerRequest("c", 2, 30, MIB),))
+    assert place(pod, inventory, {0: Usage(80, 0)}) == {"c": (1, 3)}
+
+
 def test_a_hopeless_search_ends_and_says_so():
     pod = request(*[(34 + n % 16, 1) for n in range(17)])
     planned = plan(
-        planner_of("binpack", **{f"n{n}": NodeState(cards(*[16] * 8)) for n in range(20)}), pod
+        planner_of("binpack", **{f"n{n}": NodeInfo(cards(*[16] * 8)) for n in range(20)}), pod
     )
     assert planned.best() is None
     assert SEARCH_LIMIT in planned.reasons()
@@ -153,7 +201,7 @@ def priced_after(seen, **states):
 
 def test_the_default_policy_keeps_the_room_that_the_mix_needs():
     states = {
-        name: NodeState(cards(16), {0: Usage(core, GIB)}) for name, core in (("a", 50), ("b", 35))
+        name: NodeInfo(cards(16), {0: Usage(core, GIB)}) for name, core in (("a", 50), ("b", 35))
     }
     assert plan(planner_of("binpack", **states), request((10, 1))).best().node == "a"
     assert plan(priced_after([request((50, 1))], **states), request((10, 1))).best().node == "b"
@@ -161,7 +209,7 @@ def test_the_default_policy_keeps_the_room_that_the_mix_needs():
 
 def test_it_does_so_for_memory_too():
     states = {
-        name: NodeState(cards(16), {0: Usage(1, gib * GIB)}) for name, gib in (("a", 8), ("b", 5))
+        name: NodeInfo(cards(16), {0: Usage(1, gib * GIB)}) for name, gib in (("a", 8), ("b", 5))
     }
     assert plan(priced_after([request((1, 8))], **states), request((1, 2))).best().node == "b"
 
@@ -169,8 +217,8 @@ def test_it_does_so_for_memory_too():
 @pytest.mark.parametrize(("asked", "free"), [("cpu", "free_cpu"), ("ram", "free_ram")])
 def test_it_strands_no_card_for_want_of_cpu_or_ram(asked, free):
     states = {
-        "lean": NodeState(cards(16, 16), **{free: 24_000}),
-        "rich": NodeState(cards(16, 16, 16), **{free: 96_000}),
+        "lean": NodeInfo(cards(16, 16), **{free: 24_000}),
+        "rich": NodeInfo(cards(16, 16, 16), **{free: 96_000}),
     }
     planner = priced_after([request((100, 0), **{asked: 8000})], **states)
     assert plan(planner, request((100, 0), **{asked: 8000})).best().node == "lean"

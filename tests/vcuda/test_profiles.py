@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from vcuda.errors import UserError
-from vcuda.profiles import Profile, load_profile
-from vcuda.simulator import Model
+from vcuda.common.errors import UserError
+from vcuda.simulator.node import Model
+from vcuda.simulator.profiles import Profile, load_profile
 
 MODEL = {"slice_ns": 1_024_000, "switch_ns": 0, "eager_events": 1}
 PROFILE = {"version": 1, "name": "NVIDIA H100", "multiprocessors": 132, "model": MODEL}

@@ -10,12 +10,12 @@ import sys
 import pytest
 
 from tests.waiting import eventually
-from vcuda.cuda import Driver
+from vcuda.common.sizes import GIB, MIB
+from vcuda.host.cuda import Driver
 from vcuda.selftest import probes, routes
 from vcuda.selftest.bench import Bench
 from vcuda.selftest.checks import Checks
 from vcuda.selftest.command import open_bench
-from vcuda.sizes import GIB, MIB
 
 VCUDA = (sys.executable, "-m", "vcuda.main")
 RUN = (*VCUDA, "run", "--core", "30", "--memory", "1GiB", "--simulate")

@@ -7,25 +7,25 @@ from contextlib import suppress
 
 import pytest
 
-from admission.books import Books
-from admission.inspection import inspect
-from admission.webhook import Webhook
+from admission.cache.cluster import Cache
+from admission.verbs.inspection import inspect
+from admission.verbs.webhook import Webhook
 from tests.fakes import objects, odd
 from tests.fakes.apiserver import ApiServer
 from tests.fakes.objects import CORE, GPU_MEM, cards, container, pod, share, share_node, withdrawal
 from tests.fakes.odd import TRAP
 from vcuda import main as vcuda
-from vcuda.cards import CARDS_ANNOTATION
-from vcuda.dialects import gpushare, read_request, recorded_placement, tencent
+from vcuda.dialects import gpushare, recorded_placement, request_of, tencent
 from vcuda.doctor import scheduler
 from vcuda.kube import Node, Pod, connect
 from vcuda.kube.client import NODES, PODS
 from vcuda.kube.unreadable import UnreadableError
 from vcuda.kubectl import inspect_gpushare
 from vcuda.kubectl import main as kubectl_vcuda
-from vcuda.requests import InvalidRequestError
+from vcuda.model.cards import CARDS_ANNOTATION
+from vcuda.model.requests import InvalidRequestError
 
-READERS = read_request, recorded_placement, gpushare.foreign_allocation, tencent.recorded_time_ns
+READERS = request_of, recorded_placement, gpushare.foreign_allocation, tencent.recorded_time_ns
 FUZZED_PODS = 600
 FUZZED_NODES = 150
 
@@ -163,8 +163,8 @@ def test_no_kind_of_character_in_or_beside_a_sound_value_trips_a_reader(key):
 
 
 def test_no_text_in_annotations_trips_the_commands_or_the_extender(api, run_every_command, caplog):
-    chance, books = random.Random(1), Books("priced")
-    webhook = Webhook("ours", books.never_fits)
+    chance, cache = random.Random(1), Cache("priced")
+    webhook = Webhook("ours", cache.never_fits)
     for number in range(FUZZED_NODES):
         one = share_node(f"node-{number}", cards(16, 16))
         one["metadata"]["annotations"] = odd.with_odd_text(chance, one["metadata"]["annotations"])
@@ -182,13 +182,13 @@ def test_no_text_in_annotations_trips_the_commands_or_the_extender(api, run_ever
 
     client = connect()
     for one in client.items(NODES, Node):
-        books.see_node(one)
+        cache.see_node(one)
     for one in client.items(PODS, Pod):
-        books.see_pod(one)
+        cache.see_pod(one)
         if one.spec.node_name and one.metadata.name != "sound":
-            assert books.residents(one.spec.node_name)[one.metadata.uid].request.containers
-    books.learn()
-    json.dumps(inspect(books, None))
+            assert cache.residents(one.spec.node_name)[one.metadata.uid].request.containers
+    cache.learn()
+    json.dumps(inspect(cache, None))
     assert "has an invalid request" in caplog.text  # the text is odd enough to be noticed
     assert "cannot be read" not in caplog.text
 

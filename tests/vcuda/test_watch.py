@@ -1,7 +1,7 @@
 from tests.fakes import objects
 from tests.fakes.apiserver import ApiServer
 from tests.waiting import eventually
-from vcuda.kube import Pod, Watcher, connect, watch
+from vcuda.kube import Informer, Pod, connect, watch
 from vcuda.kube.client import PODS
 
 
@@ -15,7 +15,7 @@ class Calls(list):
 
 def test_a_bookmark_is_no_pod_and_causes_no_new_listing(tmp_path):
     api, calls = ApiServer(), Calls()
-    watcher = Watcher(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
+    watcher = Informer(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
     watcher.start()
     try:
         eventually(lambda: calls)
@@ -36,7 +36,7 @@ def test_what_arrives_after_an_interruption_is_not_read(tmp_path, monkeypatch):
 
     monkeypatch.setattr(watch, "_lines", lines)
     api, calls = ApiServer(), Calls()
-    watcher = Watcher(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
+    watcher = Informer(connect(api.kubeconfig(tmp_path / "kubeconfig")), PODS, Pod, calls)
     try:
         watcher.step()
         watcher.step()

@@ -1,29 +1,25 @@
 """From Kubernetes objects to dialect-free requests and cards, and from placements back.
 
-Callers need not know which dialect a pod spoke. `memory_unit` is the node's unit of gpu-mem.
+Callers need not know which dialect a pod spoke. gpu-manager passes `dialects` as its own settings
+have them; everyone else takes the defaults.
 """
 
 import re
-import time
 from collections.abc import Sequence
 from math import ceil
 
-from vcuda.cards import CARDS_ANNOTATION, Card, decode_cards
+from vcuda.common.errors import UnknownVersionError
 from vcuda.dialects import gpushare, tencent
-from vcuda.dialects.gpushare import DEFAULT_MEMORY_UNIT
-from vcuda.kube.objects import Node, Pod
+from vcuda.dialects.protocol import Dialect
+from vcuda.kube.objects import Container, Node, Pod
 from vcuda.kube.unreadable import UnreadableError, reader
+from vcuda.model.cards import CARDS_ANNOTATION, Card, decode_cards
+from vcuda.model.requests import CardSelector, InvalidRequestError, Placement, PodRequest
 from vcuda.placement import POLICY_NAMES
-from vcuda.placement.occupants import Host
-from vcuda.requests import (
-    ANY_CARD,
-    WHOLE_CARD,
-    CardSelector,
-    InvalidRequestError,
-    Placement,
-    PodRequest,
-)
-from vcuda.versions import UnknownVersionError
+from vcuda.placement.counting import NodeCapacity
+
+# A pod that speaks none of the others is read in the first.
+DIALECTS: list[Dialect] = [tencent.Tencent(), gpushare.Gpushare()]
 
 POLICY = "vcuda.io/policy"
 MODELS = "vcuda.io/card-models"
@@ -38,34 +34,38 @@ MAX_SELECTOR_LENGTH = 4096
 _LIMITS = re.compile(r"spec(\.(initC|c)ontainers(\.\d+(\.resources(\.limits(\..*)?)?)?)?)?", re.S)
 
 
+def _dialect_of(pod: Pod, dialects: Sequence[Dialect] = DIALECTS) -> Dialect:
+    return next((one for one in dialects[1:] if one.is_spoken_by(pod)), dialects[0])
+
+
 @reader
-def read_gpu_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
+def gpu_amounts_of(pod: Pod, dialects: Sequence[Dialect] = DIALECTS) -> PodRequest:
     """What the pod's spec asks of the cards. Nobody can edit that once the pod exists.
 
     `containers` is empty for a pod without a GPU. Raises InvalidRequestError.
     """
     if lost := next(filter(_LIMITS.fullmatch, pod.lost_fields), None):
         raise UnreadableError(f"the pod's {lost} cannot be decoded", "recreate the pod")
-    containers = tencent.container_requests(pod)
-    shared = gpushare.container_requests(pod, memory_unit)
-    if containers and shared:
+    asked = {
+        dialect.resources[0].name: request
+        for dialect in dialects
+        if (request := dialect.read_request(pod)).containers
+    }
+    if len(asked) > 1:
+        one, other, *_ = sorted(asked)
+        raise InvalidRequestError(f"the pod asks for both {one} and {other}; use one of them")
+    request = next(iter(asked.values()), PodRequest())
+    if (count := len(request.containers)) > MAX_GPU_CONTAINERS:
         raise InvalidRequestError(
-            f"the pod asks for both {gpushare.MEMORY} and {tencent.CORE}; use one of them"
+            f"{count} containers ask for a GPU; use at most {MAX_GPU_CONTAINERS} in a pod"
         )
-    containers = containers or shared
-    if len(containers) > MAX_GPU_CONTAINERS:
-        raise InvalidRequestError(
-            f"{len(containers)} containers ask for a GPU; use at most {MAX_GPU_CONTAINERS} in a pod"
-        )
-    if shared:
-        return PodRequest(containers, one_card=True, memory_unit=memory_unit)
-    return PodRequest(containers)
+    return request
 
 
 @reader
-def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
+def amounts_of(pod: Pod, dialects: Sequence[Dialect] = DIALECTS) -> PodRequest:
     """The same with its CPU and RAM, which a resize can change. Raises InvalidRequestError."""
-    request = read_gpu_amounts(pod, memory_unit)
+    request = gpu_amounts_of(pod, dialects)
     try:
         cpu, ram = ceil(pod.requested("cpu") * 1000), ceil(pod.requested("memory"))
     except ValueError as error:
@@ -74,9 +74,9 @@ def read_amounts(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest
 
 
 @reader
-def read_request(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest:
+def request_of(pod: Pod, dialects: Sequence[Dialect] = DIALECTS) -> PodRequest:
     """The amounts, with the wishes in the pod's annotations. Raises InvalidRequestError."""
-    request = read_amounts(pod, memory_unit)
+    request = amounts_of(pod, dialects)
     if not request.containers:
         return request
     tencent.core_limit(pod)  # a bad one is better refused here than on the node
@@ -84,13 +84,13 @@ def read_request(pod: Pod, memory_unit: int = DEFAULT_MEMORY_UNIT) -> PodRequest
         tencent.init_cards(pod)
     except UnknownVersionError as error:
         raise InvalidRequestError(error.cause, error.fix) from None
-    policy = pod.metadata.annotations.get(POLICY)
+    policy = pod.metadata.annotations.get(POLICY, request.policy)
     if policy is not None and policy not in POLICY_NAMES:
         raise InvalidRequestError(
             f"annotation {POLICY} is {policy[:40]!r}; use one of {', '.join(POLICY_NAMES)}"
         )
     lists = [_names(pod, key) for key in (MODELS, EXCLUDED_MODELS, UUIDS, EXCLUDED_UUIDS)]
-    selector = CardSelector(*lists) if any(lists) else ANY_CARD
+    selector = CardSelector(*lists) if any(lists) else request.selector
     return request._replace(selector=selector, policy=policy)
 
 
@@ -104,9 +104,16 @@ def _names(pod: Pod, key: str) -> tuple[str, ...]:
 
 
 @reader
+def gpu_containers(pod: Pod) -> list[Container]:
+    """Those that gpu-manager must prepare before they start, whether or not they are valid."""
+    containers = (container for _, container in pod.containers_in_start_order())
+    return [c for c in containers if any(dialect.is_used_by(c) for dialect in DIALECTS)]
+
+
+@reader
 def core_limit(pod: Pod) -> int | None:
     """The percent that the pod's slices may burst to, if any. Raises InvalidRequestError."""
-    return tencent.core_limit(pod) or (WHOLE_CARD if gpushare.is_spoken_by(pod) else None)
+    return tencent.core_limit(pod) or _dialect_of(pod).default_core_limit(pod)
 
 
 @reader
@@ -115,48 +122,33 @@ def recorded_placement(pod: Pod) -> Placement:
 
     Anyone can write these, so check the result with `placement.misfit` before following it.
     """
-    if gpushare.is_spoken_by(pod):
-        return gpushare.recorded_placement(pod)
-    return tencent.recorded_placement(pod)
+    return _dialect_of(pod).read_placement(pod)
 
 
 @reader
 def is_assigned(pod: Pod) -> bool:
     """Whether the pod's annotations say that the node has given it its cards."""
-    return gpushare.is_assigned(pod) if gpushare.is_spoken_by(pod) else tencent.is_assigned(pod)
+    return _dialect_of(pod).is_assigned(pod)
 
 
 @reader
-def scheduler_annotations(
-    pod: Pod, node: str, host: Host, placement: Placement, now_ns: int, *, claim: bool
+def scheduled_record(
+    pod: Pod, node: str, capacity: NodeCapacity, placement: Placement, now_ns: int, *, assume: bool
 ) -> dict[str, str]:
-    """What the extender records. With `claim`, it charges the pod to the node before binding."""
-    if not gpushare.is_spoken_by(pod):
-        return tencent.scheduler_annotations(pod, node, placement, now_ns)
-    request = read_amounts(pod).in_unit(host.memory_unit)
-    card = _only_card(placement, host.cards)
-    record = gpushare.annotations(request, card, now_ns, assigned=False)
-    # gpushare has no claim of its own, and one left naming another node would void the record.
-    return record | tencent.claim(node, now_ns) if claim or tencent.recorded_node(pod) else record
-
-
-@reader
-def node_annotations(
-    pod: Pod, placement: Placement, cards: Sequence[Card], memory_unit: int = DEFAULT_MEMORY_UNIT
-) -> dict[str, str]:
-    """What the node records when it has given the cards. Once written, a repeat adds nothing."""
-    if not gpushare.is_spoken_by(pod):
-        return tencent.node_annotations(pod, placement)
-    request, card = read_gpu_amounts(pod, memory_unit), _only_card(placement, cards)
-    record = gpushare.annotations(request, card, time.time_ns(), assigned=True)
-    if gpushare.is_assigned(pod):
-        del record[gpushare.ASSUME_TIME]
+    """What the extender records. With `assume`, it charges the pod to the node before binding."""
+    record = _dialect_of(pod).scheduled_record(pod, node, capacity, placement, now_ns)
+    # An earlier assumption is replaced too, since one that named another node would void this.
+    if assume or tencent.recorded_node(pod):
+        record |= tencent.assumption(node, now_ns)
     return record
 
 
-def _only_card(placement: Placement, cards: Sequence[Card]) -> Card:
-    (minor,) = next(iter(placement.values()))
-    return next((card for card in cards if card.minor == minor), Card(minor=minor, size=0))
+@reader
+def assigned_record(
+    pod: Pod, placement: Placement, cards: Sequence[Card], dialects: Sequence[Dialect] = DIALECTS
+) -> dict[str, str]:
+    """What the node records when it has given the cards. Once written, a repeat adds nothing."""
+    return _dialect_of(pod, dialects).assigned_record(pod, placement, cards)
 
 
 @reader
@@ -165,4 +157,4 @@ def read_cards(node: Node) -> tuple[Card, ...]:
     published = node.metadata.annotations.get(CARDS_ANNOTATION)
     if published is not None:
         return decode_cards(published)
-    return tencent.cards_from_capacity(node) or gpushare.cards_from_capacity(node)
+    return next(filter(None, (dialect.cards_from_capacity(node) for dialect in DIALECTS)), ())

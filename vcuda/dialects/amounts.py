@@ -1,10 +1,10 @@
-"""Amounts and lists of cards, as both dialects write them."""
+"""Amounts and lists of cards, as dialects write them."""
 
 import re
 
 from vcuda.kube.objects import Container, Node, quantity
 from vcuda.kube.unreadable import UnreadableError, name_of, reader
-from vcuda.requests import InvalidRequestError
+from vcuda.model.requests import InvalidRequestError
 
 _MINORS = re.compile(r" *[0-9]{1,3} *(, *[0-9]{1,3} *){0,63}")
 

@@ -1,17 +1,27 @@
 """gpushare's resource names, annotations and variables. No other module spells them."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import msgspec
 
-from vcuda.cards import EVERY_MINOR, MAX_CARD_SIZE, Card, equal_cards
-from vcuda.dialects.amounts import asks_for, limit_of, parse_minors
+from vcuda.common.sizes import GIB, MIB
+from vcuda.dialects.amounts import limit_of, parse_minors
+from vcuda.dialects.protocol import Dialect, Resource
 from vcuda.kube.objects import ConfigMap, Node, Pod, quantity
 from vcuda.kube.unreadable import UnreadableError, reader
-from vcuda.requests import ContainerRequest, InvalidRequestError, Placement, PodRequest
-from vcuda.sizes import GIB, MIB
+from vcuda.model.cards import EVERY_MINOR, MAX_CARD_SIZE, Card, equal_cards
+from vcuda.model.requests import (
+    WHOLE_CARD,
+    ContainerRequest,
+    InvalidRequestError,
+    Placement,
+    PodRequest,
+)
+from vcuda.placement.counting import NodeCapacity
 
 MEMORY = "aliyun.com/gpu-mem"
 COUNT = "aliyun.com/gpu-count"
@@ -47,37 +57,97 @@ _LISTED_MINOR = re.compile(r"(?<![\w-])[0-9]{1,3}(?![\w-])")
 _Units = Annotated[int, msgspec.Meta(le=MAX_CARD_SIZE)]
 
 
-def is_spoken_by(pod: Pod) -> bool:
-    containers = (*pod.spec.containers, *pod.spec.init_containers)
-    return any(asks_for(container, MEMORY) for container in containers)
+class Gpushare(Dialect):
+    def __init__(self, memory_unit: int = DEFAULT_MEMORY_UNIT, *, is_served: bool = False) -> None:
+        """Each node chooses the unit. Elsewhere the default stands in, until a node is known."""
+        self.memory_unit = memory_unit
+        self.is_served = is_served
+        units = partial(capacity, memory_unit=memory_unit)
+        self.resources = (Resource(MEMORY, SOCKET, units),)
+
+    def read_request(self, pod: Pod) -> PodRequest:
+        found = []
+        for role, container in pod.containers_in_start_order():
+            memory = limit_of(container, MEMORY) * self.memory_unit
+            if memory < 0:
+                raise InvalidRequestError(
+                    f"container {container.name} asks for a negative amount; set {MEMORY} above 0"
+                )
+            if memory:
+                found.append(ContainerRequest(container.name, 1, CORE, memory, role=role))
+        return PodRequest(tuple(found), one_card=True, memory_unit=self.memory_unit)
+
+    def default_core_limit(self, pod: Pod) -> int:
+        return WHOLE_CARD
+
+    def read_placement(self, pod: Pod) -> Placement:
+        card = recorded_card(pod)
+        return {
+            container.name: (card,)
+            for _, container in pod.containers_in_start_order()
+            if card is not None and self.is_used_by(container)
+        }
+
+    def is_assigned(self, pod: Pod) -> bool:
+        return pod.metadata.annotations.get(ASSIGNED) == "true"
+
+    def scheduled_record(
+        self, pod: Pod, node: str, capacity: NodeCapacity, placement: Placement, now_ns: int
+    ) -> dict[str, str]:
+        request = self.read_request(pod).in_unit(capacity.memory_unit)
+        return annotations(request, _only_card(placement, capacity.cards), now_ns, assigned=False)
+
+    def assigned_record(
+        self, pod: Pod, placement: Placement, cards: Sequence[Card]
+    ) -> dict[str, str]:
+        card = _only_card(placement, cards)
+        record = annotations(self.read_request(pod), card, time.time_ns(), assigned=True)
+        if self.is_assigned(pod):
+            del record[ASSUME_TIME]
+        return record
+
+    def on_node(self, settings: Mapping[str, Any]) -> Dialect:
+        return Gpushare(settings["memory_unit"], is_served=settings["gpushare"])
+
+    def stated_resources(self, cards: Sequence[Card]) -> dict[str, int]:
+        return {COUNT: len(cards)}
+
+    def cards_from_capacity(self, node: Node) -> tuple[Card, ...]:
+        stated = node.status.capacity
+        units, count = (int(quantity(stated.get(name, 0))) for name in (MEMORY, COUNT))
+        unit = self.memory_unit_of(node, count)
+        return equal_cards(count, units // count * count * unit) if unit else ()
+
+    def memory_unit_of(self, node: Node, card_count: int) -> int:
+        """Nothing records the unit, so it is told from the number of units on a card."""
+        units = int(quantity(node.status.capacity.get(MEMORY, 0)))
+        if units <= 0 or card_count <= 0:
+            return 0
+        return MIB if units >= _FEWEST_MIB * card_count else GIB
+
+    def container_variables(
+        self, units: int, cards: Sequence[Card], node_labels: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Programs take CONTAINER_UNITS / CARD_UNITS of the total that CUDA reports.
+
+        That total is the slice here, so the three amounts are equal.
+        """
+        variables = dict.fromkeys((CONTAINER_UNITS, POD_UNITS, CARD_UNITS), str(units))
+        if len(cards) == 1:  # otherwise the card is not known until the container starts
+            variables[CARD] = str(cards[0].minor)
+        if node_labels.get(NO_CGPU_LABEL) == "true":
+            variables[NO_CGPU_VARIABLE] = "true"
+        return variables
 
 
-def container_requests(pod: Pod, memory_unit: int) -> tuple[ContainerRequest, ...]:
-    """The pod's GPU containers in start order. Raises InvalidRequestError."""
-    found = []
-    for role, container in pod.containers_in_start_order():
-        units = limit_of(container, MEMORY)
-        if units < 0:
-            raise InvalidRequestError(
-                f"container {container.name} asks for a negative amount; set {MEMORY} above 0"
-            )
-        if units:
-            found.append(ContainerRequest(container.name, CORE, units * memory_unit, role))
-    return tuple(found)
+def _only_card(placement: Placement, cards: Sequence[Card]) -> Card:
+    (minor,) = next(iter(placement.values()))
+    return next((card for card in cards if card.minor == minor), Card(minor=minor, size=0))
 
 
 def recorded_card(pod: Pod) -> int | None:
     minors = parse_minors(pod.metadata.annotations.get(CARD, ""))
     return minors[0] if len(minors) == 1 else None
-
-
-def recorded_placement(pod: Pod) -> Placement:
-    card = recorded_card(pod)
-    return {
-        container.name: (card,)
-        for _, container in pod.containers_in_start_order()
-        if card is not None and asks_for(container, MEMORY)
-    }
 
 
 @reader
@@ -95,36 +165,16 @@ def foreign_allocation(pod: Pod) -> dict[int, int]:
     return units
 
 
-def is_assigned(pod: Pod) -> bool:
-    return pod.metadata.annotations.get(ASSIGNED) == "true"
-
-
 def annotations(request: PodRequest, card: Card, now_ns: int, *, assigned: bool) -> dict[str, str]:
     """The record of a pod's card: by the extender at bind, then by the node as `assigned`."""
     (total,) = request.merged().containers
     return {
         CARD: str(card.minor),
-        POD_UNITS: str(total.memory // request.memory_unit),
+        POD_UNITS: str(total.memory_per_card // request.memory_unit),
         CARD_UNITS: str(card.size // request.memory_unit),
         ASSIGNED: "true" if assigned else "false",
         ASSUME_TIME: str(now_ns),
     }
-
-
-def container_variables(
-    units: int, certain_minor: int | None, node_labels: Mapping[str, str]
-) -> dict[str, str]:
-    """What Allocate gives a container that asked for `units`.
-
-    Programs take CONTAINER_UNITS / CARD_UNITS of the total that CUDA reports. That total is the
-    slice here, so the three amounts are equal.
-    """
-    variables = dict.fromkeys((CONTAINER_UNITS, POD_UNITS, CARD_UNITS), str(units))
-    if certain_minor is not None:
-        variables[CARD] = str(certain_minor)
-    if node_labels.get(NO_CGPU_LABEL) == "true":
-        variables[NO_CGPU_VARIABLE] = "true"
-    return variables
 
 
 def capacity(cards: Sequence[Card], memory_unit: int) -> int:
@@ -135,20 +185,6 @@ def capacity(cards: Sequence[Card], memory_unit: int) -> int:
 def booked_units(card: Card, booked: int, memory_unit: int) -> int:
     """What `booked` bytes take from the card's gpu-mem, whichever dialect booked them."""
     return card.size // memory_unit - (card.size - booked) // memory_unit
-
-
-def memory_unit_of(node: Node, card_count: int) -> int:
-    """The bytes in one of this node's gpu-mem, or 0 if it has none. Nothing records the unit."""
-    units = int(quantity(node.status.capacity.get(MEMORY, 0)))
-    if units <= 0 or card_count <= 0:
-        return 0
-    return MIB if units >= _FEWEST_MIB * card_count else GIB
-
-
-def cards_from_capacity(node: Node) -> tuple[Card, ...]:
-    units, count = (int(quantity(node.status.capacity.get(name, 0))) for name in (MEMORY, COUNT))
-    unit = memory_unit_of(node, count)
-    return equal_cards(count, units // count * count * unit) if unit else ()
 
 
 def withdrawn_cards(config_map: ConfigMap) -> tuple[str, frozenset[int]] | None:

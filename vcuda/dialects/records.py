@@ -1,41 +1,40 @@
-"""What nodes and pods put on the books, read from their objects alone."""
+"""What each node has and each pod holds, read from their objects alone."""
 
 from contextlib import suppress
 
-from vcuda.cards import CARDS_ANNOTATION, EVERY_MINOR
+from vcuda.common.errors import UserError
 from vcuda.dialects import (
-    gpushare,
+    DIALECTS,
+    amounts_of,
+    gpu_amounts_of,
     is_assigned,
-    read_amounts,
     read_cards,
-    read_gpu_amounts,
-    read_request,
     recorded_placement,
+    request_of,
     tencent,
 )
-from vcuda.errors import UserError
 from vcuda.kube.objects import Node, Pod, quantity
 from vcuda.kube.unreadable import UnreadableError, reader, report
-from vcuda.placement.occupants import Host, Occupant
-from vcuda.requests import (
-    WHOLE_CARD,
+from vcuda.model.cards import CARDS_ANNOTATION, EVERY_MINOR
+from vcuda.model.requests import (
     ContainerRequest,
     InvalidRequestError,
     Placement,
     PodRequest,
     Role,
 )
+from vcuda.placement.counting import NodeCapacity, PodInfo
 
 # How long a choice holds for a pod that is not bound yet. The API server gives up on a write after
 # a minute, so no Binding that was sent can land later.
-HOLD_NS = 60 * 10**9
+RESERVATION_NS = 60 * 10**9
 
 # Where a bound pod that cannot be read is counted. No real container has an empty name.
 UNKNOWN_CARDS: Placement = {"": EVERY_MINOR}
 
 
 @reader
-def read_host(node: Node) -> Host:
+def node_capacity(node: Node) -> NodeCapacity:
     """Raises UserError if the node's description cannot be trusted."""
     if node.lost_fields:
         raise UnreadableError(f"its {node.lost_fields[0]} cannot be decoded", "correct the node")
@@ -43,28 +42,28 @@ def read_host(node: Node) -> Host:
     try:
         cpu, ram = quantity(allocatable.get("cpu", 0)), quantity(allocatable.get("memory", 0))
         cards = read_cards(node)
-        unit = gpushare.memory_unit_of(node, len(cards))
+        unit = max(dialect.memory_unit_of(node, len(cards)) for dialect in DIALECTS)
         upstream = CARDS_ANNOTATION not in node.metadata.annotations
-        return Host(cards, int(cpu * 1000), int(ram), unit, insists=upstream)
+        return NodeCapacity(cards, int(cpu * 1000), int(ram), unit, upstream)
     except ValueError as error:
         raise UserError(f"{error}; correct the node's status") from error
 
 
-def read_occupant(pod: Pod, now_ns: int) -> Occupant | None:
+def pod_info(pod: Pod, now_ns: int) -> PodInfo | None:
     if pod.finished:
         return None
-    return bound_occupant(pod) if pod.spec.node_name else claiming_occupant(pod, now_ns)
+    return bound_pod_info(pod) if pod.spec.node_name else assumed_pod_info(pod, now_ns)
 
 
-def bound_occupant(pod: Pod) -> Occupant:
+def bound_pod_info(pod: Pod) -> PodInfo:
     """Never raises. A pod that cannot be read may hold any card, so it is charged for them all."""
     try:
         request, record = _read_bound(pod)
     except UnreadableError:
         report(pod, f"is counted as holding every card of {pod.spec.node_name}")
-        request, record = PodRequest((ContainerRequest("", WHOLE_CARD, 0),)), UNKNOWN_CARDS
+        request, record = PodRequest((ContainerRequest(""),)), UNKNOWN_CARDS
     ends_at = pod.metadata.deletion_timestamp
-    return Occupant(pod.full_name, pod.spec.node_name, request, record, ends_at=ends_at)
+    return PodInfo(pod.full_name, pod.spec.node_name, request, record, ends_at=ends_at)
 
 
 @reader
@@ -77,34 +76,34 @@ def _read_bound(pod: Pod) -> tuple[PodRequest, Placement | None]:
     return request, _record(pod, request) if trusted else None
 
 
-def claiming_occupant(pod: Pod, now_ns: int) -> Occupant | None:
-    """The place that an unbound pod's annotations claim, unless that has lapsed. Never raises."""
+def assumed_pod_info(pod: Pod, now_ns: int) -> PodInfo | None:
+    """The place that an unbound pod's annotations name, unless that has lapsed. Never raises."""
     try:
-        return _read_claim(pod, now_ns)
+        return _read_assumed(pod, now_ns)
     except UnreadableError:
         return None  # it holds nothing yet, and counts once it is bound
 
 
 @reader
-def _read_claim(pod: Pod, now_ns: int) -> Occupant | None:
-    if not tencent.recorded_node(pod) or abs(now_ns - tencent.recorded_time_ns(pod)) >= HOLD_NS:
+def _read_assumed(pod: Pod, now_ns: int) -> PodInfo | None:
+    node = tencent.recorded_node(pod)
+    if not node or abs(now_ns - tencent.recorded_time_ns(pod)) >= RESERVATION_NS:
         return None
     request = _request_as_it_runs(pod)
     record = _record(pod, request)
-    node = tencent.recorded_node(pod)
-    return Occupant(pod.full_name, node, request, record, claim_only=True) if record else None
+    return PodInfo(pod.full_name, node, request, record, is_assumed=True) if record else None
 
 
 def _request_as_it_runs(pod: Pod) -> PodRequest:
-    """Spoiling an annotation, or resizing the CPU, must not take a running pod off the books."""
+    """A spoilt annotation or a bad resize must not make a running pod's cards look free."""
     try:
-        return read_request(pod)
+        return request_of(pod)
     except InvalidRequestError as error:
         report(pod, f"has an invalid request: {error}")
     with suppress(InvalidRequestError):
-        return read_amounts(pod)
+        return amounts_of(pod)
     try:
-        return read_gpu_amounts(pod)
+        return gpu_amounts_of(pod)
     except UnreadableError:
         raise
     except InvalidRequestError:

@@ -1,29 +1,32 @@
 """Tencent's resource names and annotations. No other module spells them."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
 
-from vcuda.cards import Card, equal_cards
+from vcuda.common.errors import FormatError, UnknownVersionError
+from vcuda.common.sizes import MIB
+from vcuda.common.versions import Versioned, read_versioned
 from vcuda.dialects.amounts import limit_of, parse_minors
+from vcuda.dialects.protocol import Dialect, Resource
 from vcuda.kube.objects import Node, Pod, quantity
 from vcuda.kube.unreadable import reader
-from vcuda.requests import (
+from vcuda.model.cards import Card, equal_cards
+from vcuda.model.requests import (
+    MAX_CONTAINER_CARDS,
     WHOLE_CARD,
     ContainerRequest,
     InvalidRequestError,
     Placement,
-    ResourceNames,
-    validate,
+    PodRequest,
 )
-from vcuda.sizes import MIB
-from vcuda.versions import FormatError, UnknownVersionError, Versioned, decode_versioned
+from vcuda.placement.counting import NodeCapacity
 
 CORE = "tencent.com/vcuda-core"
 MEMORY = "tencent.com/vcuda-memory"
 MEMORY_UNIT = 256 * MIB
-NAMES = ResourceNames(CORE, MEMORY, "256 MiB")
 CORE_SOCKET, MEMORY_SOCKET = "vcore.sock", "vmemory.sock"  # of the device plugins
 NODE_SELECTOR = {"nvidia-device-enable": "enable"}  # of the DaemonSet
 
@@ -42,23 +45,82 @@ INIT_CARDS_VERSION = 1
 _PERCENT = re.compile(r"[^\S\x1c-\x1f]*+\+?([0-9]{1,18})[^\S\x1c-\x1f]*+")
 
 
-class _InitCards(Versioned):
+class _InitCardsV1(Versioned):
     containers: dict[str, tuple[int, ...]]
 
 
-def container_requests(pod: Pod) -> tuple[ContainerRequest, ...]:
-    """The pod's GPU containers in start order. Raises InvalidRequestError."""
-    found = []
-    for role, container in pod.containers_in_start_order():
-        core, units = limit_of(container, CORE), limit_of(container, MEMORY)
-        if core or units:
-            found.append(ContainerRequest(container.name, core, units * MEMORY_UNIT, role))
-            validate(found[-1], NAMES)
-    return tuple(found)
+class Tencent(Dialect):
+    resources = (
+        Resource(CORE, CORE_SOCKET, lambda cards: WHOLE_CARD * len(cards)),
+        Resource(MEMORY, MEMORY_SOCKET, lambda cards: sum(c.size for c in cards) // MEMORY_UNIT),
+    )
+
+    def read_request(self, pod: Pod) -> PodRequest:
+        found = []
+        for role, container in pod.containers_in_start_order():
+            core, memory = limit_of(container, CORE), limit_of(container, MEMORY) * MEMORY_UNIT
+            if core or memory:
+                if problem := problem_with(core, memory):
+                    raise InvalidRequestError(f"container {container.name} {problem}")
+                found.append(ContainerRequest.from_total(container.name, core, memory, role))
+        return PodRequest(tuple(found))
+
+    def read_placement(self, pod: Pod) -> Placement:
+        annotations = pod.metadata.annotations
+        placement = {}
+        with suppress(UnknownVersionError):
+            placement = init_cards(pod)
+        for index, container in enumerate(pod.spec.containers):
+            if minors := parse_minors(annotations.get(f"{CARDS_PREFIX}{index}", "")):
+                placement[container.name] = minors
+        return placement
+
+    def is_assigned(self, pod: Pod) -> bool:
+        return pod.metadata.annotations.get(ASSIGNED) == "true"
+
+    def scheduled_record(
+        self, pod: Pod, node: str, capacity: NodeCapacity, placement: Placement, now_ns: int
+    ) -> dict[str, str]:
+        return _card_annotations(pod, placement) | assumption(node, now_ns) | {ASSIGNED: "false"}
+
+    def assigned_record(
+        self, pod: Pod, placement: Placement, cards: Sequence[Card]
+    ) -> dict[str, str]:
+        return _card_annotations(pod, placement) | {ASSIGNED: "true"}
+
+    def cards_from_capacity(self, node: Node) -> tuple[Card, ...]:
+        capacity = node.status.capacity
+        return equal_cards(
+            int(quantity(capacity.get(CORE, 0))) // WHOLE_CARD,
+            int(quantity(capacity.get(MEMORY, 0))) * MEMORY_UNIT,
+            node.metadata.labels.get(MODEL_LABEL, ""),
+        )
+
+
+def problem_with(core: int, memory: int) -> str | None:
+    """The rest of a sentence about a container with these amounts, unless they are valid."""
+    if core < 0 or memory < 0:
+        return f"asks for a negative amount; set {CORE} and {MEMORY} above 0"
+    if core == 0:
+        return f"asks for {MEMORY} without {CORE}; add {CORE} (1 to 99 percent)"
+    if core < WHOLE_CARD and memory == 0:
+        return f"asks for {CORE} {core} without {MEMORY}; add {MEMORY} (in units of 256 MiB)"
+    if core > MAX_CONTAINER_CARDS * WHOLE_CARD:
+        return f"asks for {CORE} {core}; ask for at most {MAX_CONTAINER_CARDS} cards"
+    if core > WHOLE_CARD and core % WHOLE_CARD:
+        below = core - core % WHOLE_CARD
+        return (
+            f"asks for {CORE} {core}; use 1 to 99 for a slice of one card, "
+            f"or {below} or {below + WHOLE_CARD} for whole cards"
+        )
+    return None
 
 
 def core_limit(pod: Pod) -> int | None:
-    """The percent that the pod's slices may burst to, if it says. Raises InvalidRequestError."""
+    """The percent that a pod of any dialect may burst to, if it says.
+
+    Raises InvalidRequestError.
+    """
     text = pod.metadata.annotations.get(CORE_LIMIT)
     if text is None:
         return None
@@ -70,24 +132,13 @@ def core_limit(pod: Pod) -> int | None:
     return min(int(found[1]), WHOLE_CARD)
 
 
-def recorded_placement(pod: Pod) -> Placement:
-    annotations = pod.metadata.annotations
-    placement = {}
-    with suppress(UnknownVersionError):
-        placement = init_cards(pod)
-    for index, container in enumerate(pod.spec.containers):
-        if minors := parse_minors(annotations.get(f"{CARDS_PREFIX}{index}", "")):
-            placement[container.name] = minors
-    return placement
-
-
 def init_cards(pod: Pod) -> dict[str, tuple[int, ...]]:
     """A damaged record names no card. Raises UnknownVersionError."""
     text = pod.metadata.annotations.get(INIT_CARDS)
     if text is None:
         return {}
     try:
-        record = decode_versioned(f"annotation {INIT_CARDS}", text, _InitCards, INIT_CARDS_VERSION)
+        record = read_versioned(f"annotation {INIT_CARDS}", text, {1: _InitCardsV1})
     except UnknownVersionError:
         raise
     except FormatError:
@@ -106,23 +157,9 @@ def recorded_time_ns(pod: Pod) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,19}", text) else 0
 
 
-def is_assigned(pod: Pod) -> bool:
-    return pod.metadata.annotations.get(ASSIGNED) == "true"
-
-
-def scheduler_annotations(pod: Pod, node: str, placement: Placement, now_ns: int) -> dict[str, str]:
-    """What the extender records when it has chosen."""
-    return _card_annotations(pod, placement) | claim(node, now_ns) | {ASSIGNED: "false"}
-
-
-def claim(node: str, now_ns: int) -> dict[str, str]:
-    """What charges a pod to a node before it is bound."""
+def assumption(node: str, now_ns: int) -> dict[str, str]:
+    """The annotations that charge a pod of any dialect to a node before it is bound."""
     return {PREDICATE_NODE: node, PREDICATE_TIME: str(now_ns)}
-
-
-def node_annotations(pod: Pod, placement: Placement) -> dict[str, str]:
-    """What the node records when it has given the cards."""
-    return _card_annotations(pod, placement) | {ASSIGNED: "true"}
 
 
 def _card_annotations(pod: Pod, placement: Placement) -> dict[str, str]:
@@ -133,7 +170,8 @@ def _card_annotations(pod: Pod, placement: Placement) -> dict[str, str]:
     }
     init = {c.name: placement[c.name] for c in pod.spec.init_containers if c.name in placement}
     if init:
-        annotations[INIT_CARDS] = msgspec.json.encode(_InitCards(INIT_CARDS_VERSION, init)).decode()
+        record = _InitCardsV1(INIT_CARDS_VERSION, init)
+        annotations[INIT_CARDS] = msgspec.json.encode(record).decode()
     return annotations
 
 
@@ -145,12 +183,3 @@ def no_match_reason(pod: Pod, shortage: str) -> str:
 def passed_over_reason(pod: Pod) -> str:
     """What upstream's filter says of each node but the chosen one."""
     return f"pod {pod.metadata.uid} has already been matched to another node"
-
-
-def cards_from_capacity(node: Node) -> tuple[Card, ...]:
-    capacity = node.status.capacity
-    return equal_cards(
-        int(quantity(capacity.get(CORE, 0))) // WHOLE_CARD,
-        int(quantity(capacity.get(MEMORY, 0))) * MEMORY_UNIT,
-        node.metadata.labels.get(MODEL_LABEL, ""),
-    )

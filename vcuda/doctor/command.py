@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterator
 
+from vcuda.common.errors import UserError, printable
 from vcuda.doctor import driver, node, plugins, scheduler
 from vcuda.doctor.findings import Finding, Verdict, failed, unknown
-from vcuda.errors import UserError, printable
 from vcuda.kube import ApiError, Node, connect
 from vcuda.kube.client import node_path
 from vcuda.kube.unreadable import UnreadableError

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import psutil
 import pynvml
 
+from vcuda.common.errors import UserError
 from vcuda.doctor.findings import Finding, failed, ok, warning
-from vcuda.errors import UserError
 from vcuda.host.device_nodes import HOST_DEVICES, link_by_number, node_names, nodes_directory
 from vcuda.host.driver_files import NVML, find_driver
 from vcuda.host.nvml import process_memory, start_nvml

@@ -1,12 +1,12 @@
 """The Node object: the labels that bring gpu-manager, and what gpu-manager has published."""
 
-from vcuda.cards import CARDS_ANNOTATION, decode_cards
+from vcuda.common.errors import UserError
 from vcuda.dialects import gpushare, tencent
 from vcuda.dialects.amounts import allocatable
 from vcuda.doctor.findings import Finding, failed, ok, warning
-from vcuda.errors import UserError
 from vcuda.kube import Node
 from vcuda.kube.unreadable import reader
+from vcuda.model.cards import CARDS_ANNOTATION, decode_cards
 
 # The chart's manager.nodeLabels.
 SELECTING_LABELS = {

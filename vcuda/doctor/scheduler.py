@@ -47,7 +47,7 @@ def _read(pod: Pod) -> _Resident:
         report(pod, f"is passed over: {error}")
         raise UnreadableError(str(error)) from None
     created, chosen_ns = str(pod.metadata.creation_timestamp), tencent.recorded_time_ns(pod)
-    return _Resident(pod.full_name, created, asked, tencent.is_assigned(pod), chosen_ns > 0)
+    return _Resident(pod.full_name, created, asked, dialects.is_assigned(pod), chosen_ns > 0)
 
 
 def check_scheduler(client: Client, node: Node, scheduler_name: str) -> Finding:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 
 MULTIARCH = f"{platform.machine()}-linux-gnu"
 CUDA, NVML = "libcuda.so", "libnvidia-ml.so"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pynvml
 
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 
 _PROCESS = struct.Struct("IQ8x")  # nvmlProcessInfo_v2_t: the PID and its memory
 _NO_FIGURE = 2**64 - 1

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import Any
 
-from vcuda.cuda import OUT_OF_MEMORY
+from vcuda.common.sizes import MIB, format_size
+from vcuda.host.cuda import OUT_OF_MEMORY
 from vcuda.kit.probes.kernels import BIG_GLOBAL_BYTES
 from vcuda.selftest.checks import SHARE_MARGIN
-from vcuda.sizes import MIB, format_size
 
 Figures = dict[str, Any]
 Verdict = tuple[bool, str]

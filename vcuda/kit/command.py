@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vcuda.errors import UserError, exit_on_user_error
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.sizes import GIB
 from vcuda.kit import summary
 from vcuda.kit.report import Report
 from vcuda.kit.stages import driver, limits, parking, programs
 from vcuda.kit.steps import Setting, Step, run_stage
 from vcuda.selftest.command import open_bench
-from vcuda.sizes import GIB
 
 STAGES = {
     "driver": driver.STEPS,

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
 
 from vcuda.kit.server import Skipped
-from vcuda.pages import CardUsage
-from vcuda.tenants import TENANT_VARIABLE, Tenant
+from vcuda.tenants.directory import TENANT_VARIABLE, Tenant
+from vcuda.tenants.pages import CardUsage
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

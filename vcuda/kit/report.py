@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import KIB
 from vcuda.kit import summary
 from vcuda.kit.assumptions import Figures
-from vcuda.launches import Launch, write_launches
-from vcuda.profiles import PROFILE_VERSION
-from vcuda.sizes import KIB
+from vcuda.replay.launches import Launch, write_launches
+from vcuda.simulator.profiles import PROFILE_VERSION
 
 REPORT_VERSION = 1
 _LONGEST_LOG = 32 * KIB  # of one process

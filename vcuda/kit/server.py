@@ -14,7 +14,7 @@ import threading
 import traceback
 from typing import Any
 
-from vcuda.cuda import NOT_SUPPORTED, CudaError, MissingCallError
+from vcuda.host.cuda import NOT_SUPPORTED, CudaError, MissingCallError
 
 
 class Skipped(Exception):

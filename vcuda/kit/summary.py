@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vcuda.errors import printable
+from vcuda.common.errors import printable
 from vcuda.kit.assumptions import ASSUMPTIONS
 
 _VERDICTS = {True: "yes", False: "NO", None: "-"}

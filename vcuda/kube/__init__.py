@@ -2,16 +2,16 @@
 
 from vcuda.kube.client import ApiError, Client, connect
 from vcuda.kube.objects import Container, Metadata, Node, Pod
-from vcuda.kube.watch import Mirror, Watcher
+from vcuda.kube.watch import Informer, Store
 
 __all__ = [
     "ApiError",
     "Client",
     "Container",
+    "Informer",
     "Metadata",
-    "Mirror",
     "Node",
     "Pod",
-    "Watcher",
+    "Store",
     "connect",
 ]

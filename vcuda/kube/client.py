@@ -15,7 +15,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
 from vcuda.kube.decoding import decode
 from vcuda.kube.objects import Node, Object, Pod
 
@@ -44,6 +44,11 @@ class ApiError(UserError):
     def refused(self) -> bool:
         """Whether the call certainly changed nothing. After any other failure it may yet land."""
         return HTTPStatus.BAD_REQUEST <= self.status < HTTPStatus.INTERNAL_SERVER_ERROR
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same call may succeed later."""
+        return not self.refused or self.status == HTTPStatus.TOO_MANY_REQUESTS
 
 
 class Status(msgspec.Struct):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from kubernetes.utils.quantity import parse_quantity
 
-from vcuda.requests import Role, phases
+from vcuda.model.requests import Role, phases
 
 Quantities = dict[str, str | int | float]
 

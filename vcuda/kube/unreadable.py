@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from vcuda.errors import UserError, printable
+from vcuda.common.errors import UserError, printable
 from vcuda.kube.objects import Object
-from vcuda.requests import InvalidRequestError
+from vcuda.model.requests import InvalidRequestError
 
 Subject = TypeVar("Subject", bound=Object)
 Arguments = ParamSpec("Arguments")

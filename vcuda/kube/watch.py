@@ -30,8 +30,8 @@ _RESUMABLE = (0, HTTPStatus.TOO_MANY_REQUESTS)
 log = logging.getLogger(__name__)
 
 
-class Mirror(Protocol[T_contra]):
-    """Receives the objects, on the watcher's thread.
+class Store(Protocol[T_contra]):
+    """Receives the objects, on the informer's thread.
 
     Any exception causes a new listing, which would bring the same object again. So interpret
     objects only through readers (see unreadable.py), and handle their UserError.
@@ -50,15 +50,15 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
-class Watcher(Generic[T]):
-    """Keeps a Mirror equal to a collection such as /api/v1/pods."""
+class Informer(Generic[T]):
+    """Keeps a Store equal to a collection such as /api/v1/pods."""
 
     def __init__(
         self,
         client: Client,
         path: str,
         kind: type[T],
-        mirror: Mirror[T],
+        store: Store[T],
         query: Query | None = None,
         *,
         optional: bool = False,
@@ -68,7 +68,7 @@ class Watcher(Generic[T]):
         self._client = client
         self._path = path
         self._kind = kind
-        self._mirror = mirror
+        self._store = store
         self._query = query or {}
         self._optional = optional
         self._forbidden = False
@@ -86,7 +86,7 @@ class Watcher(Generic[T]):
         self._interrupt()
 
     def relist(self) -> None:
-        """Clear `synced` until the mirror holds everything that was written before this call."""
+        """Clear `synced` until the store holds everything that was written before this call."""
         with self._lock:
             self._listings_asked += 1
             self.synced.clear()
@@ -143,7 +143,7 @@ class Watcher(Generic[T]):
                 yield from page.items or ()
 
         asked = self._listings_asked
-        self._mirror.replace(objects())
+        self._store.replace(objects())
         with self._lock:
             if asked == self._listings_asked:
                 self.synced.set()
@@ -181,9 +181,9 @@ class Watcher(Generic[T]):
             return
         changed = decode(event.object, self._kind)
         if event.type == "DELETED":
-            self._mirror.delete(changed)
+            self._store.delete(changed)
         else:
-            self._mirror.update(changed)
+            self._store.update(changed)
         self._version = changed.metadata.resource_version or self._version
 
 

@@ -1,4 +1,4 @@
-"""`kubectl inspect gpushare`, in upstream's columns, with the pods of both dialects."""
+"""`kubectl inspect gpushare`, in upstream's columns, with the pods of every dialect."""
 
 import sys
 from collections import defaultdict
@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vcuda import __version__
-from vcuda.cards import Card
+from vcuda.common.errors import UserError, exit_on_user_error, printable
+from vcuda.common.flags import FlagParser
 from vcuda.dialects import gpushare
 from vcuda.dialects.amounts import allocatable
-from vcuda.dialects.records import bound_occupant, read_host
-from vcuda.errors import UserError, exit_on_user_error, printable
-from vcuda.flags import FlagParser
+from vcuda.dialects.records import bound_pod_info, node_capacity
 from vcuda.kube import Client, Node, Pod, connect
 from vcuda.kube.client import NODES, PODS, UNFINISHED
 from vcuda.kube.unreadable import UnreadableError
-from vcuda.placement.occupants import Host
-from vcuda.requests import booking, phases
+from vcuda.model.cards import Card
+from vcuda.model.requests import booking, phases
+from vcuda.placement.counting import NodeCapacity
 
 RULE = "-" * 54
 CLUSTER_TOTAL = "Allocated/Total GPU Memory In Cluster:"
@@ -30,7 +30,7 @@ class PodRow(NamedTuple):
 
 class NodeRows(NamedTuple):
     node: Node
-    host: Host
+    host: NodeCapacity
     pods: list[PodRow]
 
     @property
@@ -129,7 +129,7 @@ def read_nodes(client: Client, only_node: str | None) -> Iterator[NodeRows]:
             pods[pod.spec.node_name].append(pod)
     for node in nodes:
         try:
-            host, offered = read_host(node), allocatable(node, gpushare.MEMORY)
+            host, offered = node_capacity(node), allocatable(node, gpushare.MEMORY)
         except UserError as error:
             print(printable(f"{node.metadata.name} is left out: {error}"), file=sys.stderr)
             continue
@@ -138,7 +138,7 @@ def read_nodes(client: Client, only_node: str | None) -> Iterator[NodeRows]:
             yield NodeRows(node, host, [row for row in rows if row.booked or row.pending])
 
 
-def _pod_row(pod: Pod, host: Host) -> PodRow:
+def _pod_row(pod: Pod, host: NodeCapacity) -> PodRow:
     minors = {card.minor for card in host.cards}
     try:
         foreign = gpushare.foreign_allocation(pod)
@@ -146,9 +146,9 @@ def _pod_row(pod: Pod, host: Host) -> PodRow:
         foreign = {}
     if foreign and foreign.keys() <= minors:
         return PodRow(pod, {minor: units * host.memory_unit for minor, units in foreign.items()}, 0)
-    occupant = bound_occupant(pod)
-    request = occupant.request.in_unit(host.memory_unit)
-    if booked := booking(request, occupant.placement or {}, host.cards):
+    info = bound_pod_info(pod)
+    request = info.request.in_unit(host.memory_unit)
+    if booked := booking(request, info.placement or {}, host.cards):
         return PodRow(pod, {minor: usage.memory for minor, usage in booked.items()}, 0)
     sizes = ((c.role, c.usage_of(host.cards[0]).memory * c.card_count) for c in request.containers)
     return PodRow(pod, {}, max(map(sum, phases(sizes))))

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from vcuda import __version__
-from vcuda.errors import UserError, exit_on_user_error, printable
-from vcuda.flags import FlagParser
+from vcuda.common.errors import UserError, exit_on_user_error, printable
+from vcuda.common.flags import FlagParser
 from vcuda.kube import Client, Pod, connect
 from vcuda.kube.client import pod_path
 from vcuda.kubectl.reports import JSON_VERSION, node_reports, pod_reports, why

@@ -9,16 +9,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from vcuda.dialects import read_request
-from vcuda.dialects.records import UNKNOWN_CARDS, read_host, read_occupant
-from vcuda.errors import UserError
+from vcuda.common.errors import UserError
+from vcuda.dialects import request_of
+from vcuda.dialects.records import UNKNOWN_CARDS, node_capacity, pod_info
+from vcuda.dialects.withdrawals import read_withdrawals
 from vcuda.kube import ApiError, Client, Node, Pod
 from vcuda.kube.client import NODES, PODS, UNFINISHED, namespaced_path
+from vcuda.model.requests import NOTHING, InvalidRequestError, Placement, PodRequest
+from vcuda.placement.counting import NodeCapacity, NodeInfo, PodInfo, count_pods
 from vcuda.placement.explain import nodes_with_room, why_no_room
-from vcuda.placement.fleet import NodeState
-from vcuda.placement.occupants import Host, Occupant, settle
-from vcuda.requests import NOTHING, InvalidRequestError, Placement, PodRequest
-from vcuda.withdrawals import read_withdrawals
 
 JSON_VERSION = 1
 
@@ -59,24 +58,27 @@ class PodReport(Struct):
 
 class _CountedNode(NamedTuple):
     node: Node
-    state: NodeState
+    state: NodeInfo
     placements: dict[str, Placement]  # by namespace/name
     problem: str | None
 
 
 def _counted_nodes(client: Client, *, without: str = "") -> Iterator[_CountedNode]:
-    occupants: dict[str, dict[str, Occupant]] = defaultdict(dict)
+    infos: dict[str, dict[str, PodInfo]] = defaultdict(dict)
     now = time.time_ns()
     for pod in client.items(PODS, Pod, UNFINISHED):
-        if pod.full_name != without and (occupant := read_occupant(pod, now)):
-            occupants[occupant.node][pod.full_name] = occupant
+        if pod.full_name != without and (info := pod_info(pod, now)):
+            infos[info.node][pod.full_name] = info
     withdrawn = read_withdrawals(client)
     for node in client.items(NODES, Node):
         try:
-            host, problem = read_host(node).without(withdrawn.get(node.metadata.name, ())), None
+            capacity, problem = (
+                node_capacity(node).without(withdrawn.get(node.metadata.name, ())),
+                None,
+            )
         except UserError as error:
-            host, problem = Host(), str(error)
-        yield _CountedNode(node, *settle(host, occupants[node.metadata.name]), problem)
+            capacity, problem = NodeCapacity(), str(error)
+        yield _CountedNode(node, *count_pods(capacity, infos[node.metadata.name]), problem)
 
 
 def node_reports(client: Client) -> list[NodeReport]:
@@ -87,7 +89,7 @@ def node_reports(client: Client) -> list[NodeReport]:
     ]
 
 
-def _card_reports(state: NodeState, placements: dict[str, Placement]) -> Iterator[CardReport]:
+def _card_reports(state: NodeInfo, placements: dict[str, Placement]) -> Iterator[CardReport]:
     for card in state.cards:
         core, memory = state.used.get(card.minor, NOTHING)
         pods = sorted(
@@ -113,7 +115,7 @@ def _memory_units(client: Client) -> dict[str, int]:
     with suppress(ApiError):
         for node in client.items(NODES, Node):
             with suppress(UserError):
-                units[node.metadata.name] = read_host(node).memory_unit
+                units[node.metadata.name] = node_capacity(node).memory_unit
     return {name: unit for name, unit in units.items() if unit}
 
 
@@ -122,20 +124,22 @@ def _pod_report(pod: Pod, units: Callable[[], dict[str, int]]) -> PodReport:
     status = "Terminating" if metadata.deletion_timestamp else pod.status.phase
     report = PodReport(metadata.namespace, metadata.name, status, None, [], None)
     report.node = pod.spec.node_name or None
-    occupant = read_occupant(pod, time.time_ns()) if report.node else None
+    info = pod_info(pod, time.time_ns()) if report.node else None
     try:
-        request = read_request(pod)
+        request = request_of(pod)
     except InvalidRequestError as error:
-        request, report.problem = occupant.request if occupant else PodRequest(), str(error)
+        request, report.problem = info.request if info else PodRequest(), str(error)
     if request.memory_unit:
         request = request.in_unit(units().get(pod.spec.node_name, min(units().values(), default=0)))
-    placement = (occupant and occupant.placement) or {}
+    placement = (info and info.placement) or {}
     if placement == UNKNOWN_CARDS:
         report.problem = report.problem or "it cannot be read, and counts as holding every card"
         return report
     for one in request.containers:
-        memory, cards = None if one.whole else one.memory, list(placement.get(one.name, ()))
-        report.containers.append(ContainerReport(one.name, one.role.value, one.core, memory, cards))
+        memory, cards = one.memory_per_card or None, list(placement.get(one.name, ()))
+        report.containers.append(
+            ContainerReport(one.name, one.role.value, one.total_core, memory, cards)
+        )
     return report
 
 
@@ -144,7 +148,7 @@ def why(client: Client, pod: Pod) -> str:
     if pod.status.phase not in ("", "Pending"):
         return f"is not Pending: it is {pod.status.phase} on {pod.spec.node_name or 'no node'}"
     try:
-        request = read_request(pod)
+        request = request_of(pod)
     except InvalidRequestError as error:
         return f"has an invalid request: {error}"
     if pod.spec.node_name:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from vcuda.bars import bar
-from vcuda.errors import printable
+from vcuda.common.bars import bar
+from vcuda.common.errors import printable
+from vcuda.common.sizes import format_size
 from vcuda.kubectl.reports import CardReport, NodeReport, PodReport
-from vcuda.requests import WHOLE_CARD
-from vcuda.sizes import format_size
+from vcuda.model.requests import WHOLE_CARD
 
 BAR_WIDTH = 10
 

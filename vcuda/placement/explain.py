@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from vcuda.cards import Card
-from vcuda.placement.fleet import NodeState
+from vcuda.common.sizes import format_size
+from vcuda.model.cards import Card
+from vcuda.model.requests import ContainerRequest, PodRequest, Usage
+from vcuda.placement.counting import NodeInfo
 from vcuda.placement.node import (
     describe,
+    describe_need,
     find_cards,
     free_on,
     holds,
     usable_cards,
 )
-from vcuda.requests import WHOLE_CARD, ContainerRequest, PodRequest, Usage
-from vcuda.sizes import format_size
 
 Room = tuple[str, Card, Usage]
 """A node's name, one of its cards, and what is free there."""
@@ -26,25 +27,25 @@ def too_large(request: PodRequest, largest_card: int, most_cards: int) -> str | 
                 f"needs {container.card_count} cards on one node and the most that a node has is "
                 f"{most_cards}; ask for fewer"
             )
-        if not container.whole and container.memory > largest_card:
+        if container.memory_per_card > largest_card:
             return (
-                f"needs {format_size(container.memory)} on one card and the largest has "
+                f"needs {format_size(container.memory_per_card)} on one card and the largest has "
                 f"{format_size(largest_card)}; ask for less memory, or for whole cards"
             )
     return None
 
 
-def has_room(request: PodRequest, state: NodeState) -> bool:
+def has_room(request: PodRequest, state: NodeInfo) -> bool:
     if request.memory_unit and not state.memory_unit:
         return False
     return find_cards(request.in_unit(state.memory_unit), state.cards, state.used) is not None
 
 
-def nodes_with_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> list[str]:
+def nodes_with_room(request: PodRequest, nodes: Mapping[str, NodeInfo]) -> list[str]:
     return [name for name, state in nodes.items() if has_room(request, state)]
 
 
-def why_no_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> str:
+def why_no_room(request: PodRequest, nodes: Mapping[str, NodeInfo]) -> str:
     """For a pod that no node has room for."""
     if request.memory_unit:
         nodes = {name: state for name, state in nodes.items() if state.memory_unit}
@@ -69,27 +70,31 @@ def why_no_room(request: PodRequest, nodes: Mapping[str, NodeState]) -> str:
     if not rooms:
         return "accepts only cards that are unhealthy; see their nodes' events"
     for container in request.merged().containers:
-        lack = _lack_of_cards if container.whole else _lack_of_slice
+        is_plain = container.is_one_slice and not container.memory_percent
+        lack = _lack_of_slice if is_plain else _lack_of_cards
         if sentence := lack(container, rooms):
             return sentence
     return "has containers that fit one by one, but no node has room for them together"
 
 
 def _lack_of_cards(container: ContainerRequest, rooms: Sequence[Room]) -> str | None:
-    empty = dict.fromkeys((name for name, _, _ in rooms), 0)
-    for name, _, free in rooms:
-        empty[name] += free.core >= WHOLE_CARD
-    best = max(empty, key=empty.__getitem__)
-    if empty[best] >= container.card_count:
+    fitting = dict.fromkeys((name for name, _, _ in rooms), 0)
+    for name, card, free in rooms:
+        fitting[name] += holds(free, container.usage_of(card))
+    best, count = max(fitting, key=fitting.__getitem__), container.card_count
+    if fitting[best] >= count:
         return None
-    if container.card_count == 1:
+    where = f"the most is {fitting[best]}, on {best}" if fitting[best] else ""
+    if not container.whole:
+        cards = "one card" if count == 1 else f"each of {count} cards of one node"
+        return f"needs {describe_need(container)} on {cards}; {where or 'no card has that free'}"
+    if count == 1:
         return "needs an empty card; every card has a tenant"
-    where = f"the most is {empty[best]}, on {best}" if empty[best] else "every card has a tenant"
-    return f"needs {container.card_count} empty cards on one node; {where}"
+    return f"needs {count} empty cards on one node; {where or 'every card has a tenant'}"
 
 
 def _lack_of_slice(container: ContainerRequest, rooms: Sequence[Room]) -> str | None:
-    wanted = Usage(container.core, container.memory)
+    wanted = Usage(container.core_per_card, container.memory_per_card)
     if any(holds(free, wanted) for _, _, free in rooms):
         return None
     name, card, free = max(rooms, key=lambda room: room[2].memory)

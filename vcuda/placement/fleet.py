@@ -2,21 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vcuda.cards import Card
-from vcuda.placement.node import Used, free_on
-from vcuda.requests import ANY_CARD, WHOLE_CARD, CardSelector, ContainerRequest
+from vcuda.model.cards import Card
+from vcuda.model.requests import ANY_CARD, WHOLE_CARD, CardSelector, ContainerRequest
+from vcuda.placement.counting import NodeInfo
+from vcuda.placement.node import free_on
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 UNKNOWN_NODE = 0  # a row that never has cards
+_LARGEST = np.iinfo(np.int64).max
 
 
 class Kind(NamedTuple):
@@ -26,20 +27,11 @@ class Kind(NamedTuple):
     size: int
 
 
-class NodeState(NamedTuple):
-    cards: Sequence[Card] = ()
-    used: Used = MappingProxyType({})
-    free_cpu: int = 0  # thousandths of a CPU
-    free_ram: int = 0  # bytes
-    memory_unit: int = 0  # these two are as in Host
-    insists: bool = False
-
-
 class Fleet:
-    """A row for each node and a slot for each of its cards, in the order of `NodeState.cards`."""
+    """A row for each node and a slot for each of its cards, in the order of `NodeInfo.cards`."""
 
     def __init__(self) -> None:
-        self.states = [NodeState()]
+        self.states = [NodeInfo()]
         self.names = [""]
         self.kinds = [Kind("", 0)]  # the first fills the slots that hold no card
         self.clock = 0  # counts changes
@@ -68,10 +60,10 @@ class Fleet:
     def rows(self, names: Sequence[str]) -> Ints:
         return np.fromiter(map(self._rows.get, names, repeat(UNKNOWN_NODE)), np.int64, len(names))
 
-    def state(self, name: str) -> NodeState:
+    def state(self, name: str) -> NodeInfo:
         return self.states[self._rows.get(name, UNKNOWN_NODE)]
 
-    def set(self, name: str, state: NodeState) -> None:
+    def set(self, name: str, state: NodeInfo) -> None:
         row = self._rows.get(name) or self._add_row(name)
         if state.cards is not self.states[row].cards:
             self._set_cards(row, state.cards)
@@ -90,7 +82,7 @@ class Fleet:
 
     def remove(self, name: str) -> None:
         if name in self._rows:
-            self.set(name, NodeState())
+            self.set(name, NodeInfo())
             self._spare_rows.append(self._rows.pop(name))
 
     def kinds_present(self) -> list[Kind]:
@@ -111,11 +103,17 @@ class Fleet:
         """The cards that have room for this container. See PodRequest.memory_unit."""
         if container.whole:
             return self.free_core >= WHOLE_CARD
-        free, wanted = self.free_memory, container.memory
+        free, wanted = self.free_memory, container.memory_per_card
         if assumed_unit:
             unit = self.memory_unit[:, None]
             free, wanted = free // unit.clip(min=1) * (unit > 0), wanted // assumed_unit
-        return (self.free_core >= container.core) & (free >= min(wanted, np.iinfo(np.int64).max))
+        needed = self.caps(container) if container.memory_percent else min(wanted, _LARGEST)
+        return (self.free_core >= container.core_per_card) & (free >= needed)
+
+    def caps(self, container: ContainerRequest) -> Ints:
+        """The container's memory cap on each card."""
+        caps: Ints = np.array([container.cap_on(kind.size) for kind in self.kinds])[self.kind]
+        return caps
 
     def _having(self, uuids: Iterable[str]) -> Flags:
         found = np.zeros(self.kind.shape, np.bool_)
@@ -130,7 +128,7 @@ class Fleet:
             self.names[row] = name
         else:
             row = len(self.states)
-            self.states.append(NodeState())
+            self.states.append(NodeInfo())
             self.names.append(name)
             if row == len(self):
                 self._grow(rows=row // 8 + 1)

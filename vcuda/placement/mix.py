@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
+from vcuda.model.requests import WHOLE_CARD, CardSelector, PodRequest
 from vcuda.placement.fleet import Kind
-from vcuda.requests import WHOLE_CARD, CardSelector, PodRequest
 
 HALF_LIFE = 4000  # containers
 MAX_SHAPES = 2000
 
 
 class Shape(NamedTuple):
-    core: int
+    core: int  # of one slice, or 100 for each of a group of whole cards
     memory: int
     selector: CardSelector  # models only
 
@@ -31,8 +31,12 @@ class Mix:
     def observe(self, request: PodRequest) -> None:
         selector = CardSelector(request.selector.models, request.selector.excluded_models)
         for container in request.containers:
-            shape = Shape(container.core, 0 if container.whole else container.memory, selector)
-            self.weights[shape] = self.weights.get(shape, 0) + 1
+            if container.exclusive:
+                shape, count = Shape(container.total_core, 0, selector), 1
+            else:  # a percentage of memory has no size until it has a card, so only core counts
+                shape = Shape(container.core_per_card, container.memory_per_card, selector)
+                count = container.card_count
+            self.weights[shape] = self.weights.get(shape, 0) + count
             self.cpu += request.cpu / len(request.containers)
             self.ram += request.ram / len(request.containers)
             self.seen += 1

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from vcuda.cards import Card
-from vcuda.errors import UserError
-from vcuda.placement.topology import closest_groups
-from vcuda.requests import (
+from vcuda.common.errors import UserError
+from vcuda.common.sizes import format_size
+from vcuda.model.cards import Card
+from vcuda.model.requests import (
     NOTHING,
     WHOLE_CARD,
     ContainerRequest,
@@ -16,7 +16,7 @@ from vcuda.requests import (
     booking,
     total_usage,
 )
-from vcuda.sizes import format_size
+from vcuda.placement.topology import closest_groups
 
 # Fitting several containers is bin packing, so the search is bounded. A step is one container
 # counted once, and takes a few microseconds.
@@ -81,7 +81,7 @@ class Search:
     def run(self) -> Placement | None:
         # Init containers go last, so that they can reuse what the pod holds anyway.
         containers = sorted(
-            self._request.containers, key=lambda c: (c.role is Role.INIT, -c.core, -c.memory)
+            self._request.containers, key=lambda c: (c.role is not Role.INIT, c.bulk), reverse=True
         )
         return self._complete({}, containers)
 
@@ -105,8 +105,8 @@ class Search:
         fitting = [c for c in self._cards if holds(self._free[c.minor], after[c.minor])]
         if self._request.one_card and held:
             fitting = [card for card in fitting if card.minor in held]
-        if container.whole:
-            groups = closest_groups(fitting, container.card_count, container.memory)
+        if not container.is_one_slice:
+            groups = closest_groups(fitting, container.card_count, container.preferred_memory)
             self.steps += len(groups) * container.card_count
             groups.sort(key=lambda group: sum(card.minor not in held for card in group))
             yield from (tuple(card.minor for card in group) for group in groups)
@@ -128,7 +128,7 @@ class Search:
 
 
 def place_greedily(request: PodRequest, cards: Sequence[Card], used: Used) -> Placement | None:
-    """Each container in turn on the fullest card that fits, as a node that insists will do."""
+    """Each container in turn on the fullest card that fits, as an upstream node will do."""
     placement: dict[str, tuple[int, ...]] = {}
     for container in request.containers:
         alone = request._replace(containers=(container,))
@@ -186,17 +186,26 @@ def shortage(request: PodRequest, cards: Sequence[Card], used: Used) -> str:
             return f"needs {container.card_count} cards and the node has fewer; ask for fewer"
         if container.whole:
             return f"needs {_cards(container.card_count, 'empty ')}"
-        if all(card.size < container.memory for card in usable):
+        if all(card.size < container.memory_per_card for card in usable):
             return (
-                f"needs {format_size(container.memory)} on one card and no card is that large; "
-                "ask for less memory, or for whole cards"
+                f"needs {format_size(container.memory_per_card)} on one card and no card is that "
+                "large; ask for less memory, or for whole cards"
             )
-        return f"no card has {describe(Usage(container.core, container.memory))} free"
+        if container.card_count > 1:
+            return f"fewer than {container.card_count} cards have {describe_need(container)} free"
+        return f"no card has {describe_need(container)} free"
     return "the pod's containers fit one by one but not together"
 
 
 def describe(usage: Usage) -> str:
     return f"{max(usage.core, 0)}% core and {format_size(max(usage.memory, 0))}"
+
+
+def describe_need(container: ContainerRequest) -> str:
+    """What the container asks of each card."""
+    if container.memory_percent:
+        return f"{container.core_per_card}% core and {container.memory_percent}% memory"
+    return describe(Usage(container.core_per_card, container.memory_per_card))
 
 
 def _cards(count: int, kind: str = "") -> str:

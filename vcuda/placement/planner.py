@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vcuda.placement.fleet import Flags, Fleet, Floats, Ints, NodeState
+from vcuda.model.requests import ContainerRequest, Placement, PodRequest, phases
+from vcuda.placement.counting import NodeInfo
+from vcuda.placement.fleet import Flags, Fleet, Floats, Ints
 from vcuda.placement.node import MAX_STEPS_PER_NODE, Search, place_greedily, shortage
 from vcuda.placement.policies import Binpack, Options, Policy, Spread
 from vcuda.placement.priced import Priced
-from vcuda.requests import WHOLE_CARD, ContainerRequest, Placement, PodRequest, phases
 
 MAX_STEPS_PER_POD = 10 * MAX_STEPS_PER_NODE
 SEARCH_LIMIT = "the search for cards reached its limit; use fewer GPU containers in one pod"
@@ -88,7 +89,7 @@ class Plan:
             reasons[index] = SEARCH_LIMIT
         return reasons
 
-    def _shortage(self, state: NodeState) -> str:
+    def _shortage(self, state: NodeInfo) -> str:
         if self._request.memory_unit and state.cards and not state.memory_unit:
             return NOT_SERVED
         return shortage(self._request.in_unit(state.memory_unit), state.cards, state.used)
@@ -101,7 +102,7 @@ class Plan:
         if not request.containers:
             rows = np.flatnonzero(offered)
             return Options(request, rows, rows * slots, 0, 0, 0)
-        largest = max(request.containers, key=lambda container: (container.core, container.memory))
+        largest = max(request.containers, key=lambda container: container.bulk)
         if len(request.containers) > 1:
             offered &= self._could_hold_all(request.containers)
         else:
@@ -109,13 +110,15 @@ class Plan:
         cards = np.flatnonzero(self._holding(largest))
         rows = cards // slots
         keep = offered[rows]
-        if largest.whole:
+        if not largest.is_one_slice:
             keep &= _starts_of_runs(rows, largest.card_count)
-        rows, core = rows[keep], min(largest.core, WHOLE_CARD)
-        memory: int | Ints = largest.memory
-        if request.memory_unit and len(rows):
-            memory = largest.memory // request.memory_unit * fleet.memory_unit[rows]
-        return Options(request, rows, cards[keep], largest.card_count, core, memory)
+        rows, cards = rows[keep], cards[keep]
+        memory: int | Ints = largest.memory_per_card
+        if largest.memory_percent:
+            memory = fleet.caps(largest).take(cards)
+        elif request.memory_unit and len(rows):
+            memory = largest.memory_per_card // request.memory_unit * fleet.memory_unit[rows]
+        return Options(request, rows, cards, largest.card_count, largest.core_per_card, memory)
 
     def _holding(self, container: ContainerRequest) -> Flags:
         holding = self._fleet.holding(container, self._request.memory_unit)
@@ -124,7 +127,7 @@ class Plan:
     def _could_hold_all(self, containers: Sequence[ContainerRequest]) -> Flags:
         for number, container in reversed(list(enumerate(containers, 1))):
             self._obstacle[self._holding(container).sum(axis=1) < container.card_count] = number
-        peak = max(map(sum, phases((c.role, c.core) for c in containers)))
+        peak = max(map(sum, phases((c.role, c.total_core) for c in containers)))
         could: Flags = (self._obstacle == 0) & (self._fleet.total_free_core >= peak)
         return could
 
@@ -146,11 +149,11 @@ class Plan:
             self._unsearched.add(row)
             return None
         state = self._fleet.states[row]
-        if state.insists and not self._request.one_card:
+        if state.is_upstream and not self._request.one_card:
             self._steps += len(self._names) * len(state.cards)
             return place_greedily(self._request, state.cards, state.used)
         first, *others = self._request.containers
-        if not others and not first.whole:
+        if not others and first.is_one_slice:
             return dict.fromkeys(self._names, (state.cards[slot].minor,))
         search = Search(self._request, state.cards, state.used, self._policy.card_order)
         placement = search.run()

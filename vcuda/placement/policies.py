@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, Protocol
 
-from vcuda.cards import Card
+from vcuda.model.cards import Card
+from vcuda.model.requests import WHOLE_CARD, PodRequest, Usage
 from vcuda.placement.fleet import Fleet, Floats, Ints
 from vcuda.placement.node import emptiest_first, fullest_first
-from vcuda.requests import WHOLE_CARD, PodRequest, Usage
 
 
 class Options(NamedTuple):
@@ -13,7 +13,7 @@ class Options(NamedTuple):
 
     request: PodRequest
     rows: Ints
-    cards: Ints  # indexes into the fleet's flattened arrays; for whole cards, one of the group
+    cards: Ints  # indexes into the fleet's flattened arrays; of a group of cards, its first
     card_count: int  # 0 for a pod without a GPU, which only a replay asks about
     core: int  # taken from each card
     memory: int | Ints  # taken from a slice's card

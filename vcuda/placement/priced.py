@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vcuda.cards import Card
+from vcuda.model.cards import Card
+from vcuda.model.requests import WHOLE_CARD, Usage
 from vcuda.placement.fleet import Fleet, Floats, Ints, Kind
 from vcuda.placement.mix import Mix
 from vcuda.placement.policies import Options
 from vcuda.placement.prices import MEMORY_STEPS, Slice, plain_worth, worth_table
-from vcuda.requests import WHOLE_CARD, Usage
 
 STRANDING_WEIGHT = 0.5
 LEAN_POD = 0.83  # of the mean CPU or RAM per card: with less than this left, cards are stranded
@@ -114,7 +114,7 @@ class Priced:
             costs += CARD_TIE_WEIGHT / WHOLE_CARD * core
             if lesson.group_demand:
                 premiums, empty = appraisal.group_premiums(), fleet.empty_count[rows]
-                taken = options.card_count * (core == WHOLE_CARD)
+                taken = np.minimum(options.card_count * (core == WHOLE_CARD), empty)
                 costs += premiums[empty] - premiums[empty - taken]
             if lesson.tied_demand:
                 costs += lost * appraisal.kind_premiums()[fleet.kind.take(options.cards)]
@@ -174,7 +174,8 @@ class _Appraisal:
         fleet, cards = self._fleet, options.cards
         core = fleet.free_core.take(cards) - options.core
         memory = fleet.free_memory.take(cards) - options.memory
-        return self._card_worth.take(cards) - self._worth(fleet.kind.take(cards), core, memory)
+        lost = self._card_worth.take(cards) - self._worth(fleet.kind.take(cards), core, memory)
+        return lost if options.card_count == 1 else lost * options.card_count
 
     def group_premiums(self) -> Floats:
         """The extra worth of a node's empty cards, by how many it has."""

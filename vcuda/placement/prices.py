@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from vcuda.model.requests import WHOLE_CARD
 from vcuda.placement.fleet import Floats, Ints
-from vcuda.requests import WHOLE_CARD
 
 MEMORY_STEPS = 48  # a card's memory is valued in this many steps
 MAX_SLICES = 40

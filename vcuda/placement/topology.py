@@ -1,10 +1,10 @@
-"""Groups of whole cards that are close together."""
+"""Groups of cards that are close together."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 from math import comb
 
-from vcuda.cards import Card, Link
+from vcuda.model.cards import Card, Link
 
 # Covers every choice among 12 cards. Larger nodes grow one group around each card instead.
 MAX_GROUPS = 1000

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from vcuda.cuda import CudaError, Driver
-from vcuda.errors import UserError, printable
-from vcuda.launches import read_launches
-from vcuda.profiles import Profile
+from vcuda.common.errors import UserError, printable
+from vcuda.host.cuda import CudaError, Driver
 from vcuda.replay import live, shapes
+from vcuda.replay.launches import read_launches
 from vcuda.replay.outcomes import Outcome, Party, percentile, simulate
 from vcuda.replay.programs import MS, Program, from_launches
+from vcuda.simulator.profiles import Profile
 
 USUAL_SHARES = (10, 25, 50, 75)
 MOST_NEIGHBOURS = 100

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-import native
-from vcuda.cuda import Driver
+from vcuda.common.libraries import PLAYER
+from vcuda.host.cuda import Driver
 from vcuda.replay.programs import SECOND, Playback, Program
 from vcuda.workload import Spinner
 
@@ -27,7 +27,7 @@ def playing(program: Program, driver: Driver, steps_per_ns: float) -> Iterator[P
     with tempfile.TemporaryDirectory(prefix="vcuda-") as folder:
         playback = Playback(Path(folder) / "program", program, 0, steps_per_ns)
     arguments = (ctypes.c_void_p(playback.address), _Find(find))
-    player = ctypes.CDLL(str(native.PLAYER)).vcudaPlay
+    player = ctypes.CDLL(str(PLAYER)).vcudaPlay
     thread = threading.Thread(target=player, args=arguments, daemon=True)
     thread.start()
     try:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import native
+from vcuda.common.libraries import INTERPOSER
 from vcuda.replay.programs import Program
 from vcuda.replay.virtual import VirtualNode
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Party:
     core: int | None  # None runs without the library
     program: Program
     limit: int | None = None
-    library: Path = native.INTERPOSER
+    library: Path = INTERPOSER
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from native._formats import ffi, lib
-from vcuda.cuda import CudaError
-from vcuda.launches import Launch
-from vcuda.simulator import Model
-from vcuda.sizes import MIB
+from vcuda._formats import ffi, lib
+from vcuda.common.sizes import MIB
+from vcuda.host.cuda import CudaError
+from vcuda.replay.launches import Launch
+from vcuda.simulator.node import Model
 
 US, MS, SECOND = 10**3, 10**6, 10**9
 

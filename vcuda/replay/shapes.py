@@ -2,7 +2,7 @@
 
 import random
 
-from native._formats import lib
+from vcuda._formats import lib
 from vcuda.replay.programs import MS, US, Program, Step
 
 WAIT, BEGIN, END = Step(lib.REPLAY_WAIT), Step(lib.REPLAY_ARRIVAL), Step(lib.REPLAY_ANSWER)

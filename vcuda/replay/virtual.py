@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-import native
-from vcuda.errors import UserError
-from vcuda.pages import CardQuota, ComputePolicy, Quota
+from vcuda.common.errors import UserError
+from vcuda.common.libraries import INTERPOSER, VIRTUAL_TIME
 from vcuda.replay.programs import SECOND, Playback, Program
-from vcuda.simulator import CardCount, Model, Simulator
-from vcuda.tenants import Tenant
+from vcuda.simulator.node import CardCount, Model, Simulator
+from vcuda.tenants.directory import Tenant
+from vcuda.tenants.pages import CardQuota, ComputePolicy, Quota
 
 # Each copy of the library takes room in the thread-local block that the loader makes at the start.
 _ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=1048576"}
@@ -45,7 +45,7 @@ class VirtualNode(contextlib.ExitStack):
         self.simulator = Simulator.create(self._directory / "simulator", cards, self._model)
         self._child = self.enter_context(
             subprocess.Popen(
-                [native.VIRTUAL_TIME, str(self._seed), self.simulator.nvml_library],
+                [VIRTUAL_TIME, str(self._seed), self.simulator.nvml_library],
                 env=_ENVIRONMENT,
                 bufsize=0,
                 stdin=subprocess.PIPE,
@@ -61,7 +61,7 @@ class VirtualNode(contextlib.ExitStack):
         core: int | None,
         limit: int | None = None,
         policy: ComputePolicy = ComputePolicy.TURNS,
-        library: Path = native.INTERPOSER,
+        library: Path = INTERPOSER,
     ) -> Guest:
         """A tenant with that share of every card, or with None no tenant."""
         if core is None:

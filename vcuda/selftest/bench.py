@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vcuda import run
-from vcuda.pages import CardQuota, Quota
 from vcuda.selftest.probes import Findings
+from vcuda.tenants.pages import CardQuota, Quota
 
 _SPARE_SECONDS = 60
 
@@ -66,6 +66,7 @@ class Bench:
         child = subprocess.Popen(
             [
                 sys.executable,
+                "-P",  # nothing in the working directory may stand in for a module of ours
                 "-m",
                 "vcuda.selftest.probes",
                 probe.name,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vcuda.cuda import OUT_OF_MEMORY
+from vcuda.common.sizes import format_size
+from vcuda.host.cuda import OUT_OF_MEMORY
 from vcuda.selftest.bench import Bench, Probe, ProbeError
 from vcuda.selftest.probes import PIECE
 from vcuda.selftest.routes import ROUTES
-from vcuda.sizes import format_size
 
 SHARE_MARGIN = 3.0
 LEAST_SPEED = 0.9

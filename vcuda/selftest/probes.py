@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vcuda.cuda import NOT_SUPPORTED, CudaError, Driver, MissingCallError
-from vcuda.errors import UserError, exit_on_user_error
+from vcuda.common.errors import UserError, exit_on_user_error
+from vcuda.common.sizes import MIB
+from vcuda.host.cuda import NOT_SUPPORTED, CudaError, Driver, MissingCallError
 from vcuda.selftest import routes
-from vcuda.sizes import MIB
 from vcuda.workload import Spinner
 
 PIECE = 64 * MIB

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vcuda.cuda import OUT_OF_MEMORY, CudaError, Driver
+from vcuda.host.cuda import OUT_OF_MEMORY, CudaError, Driver
 
 Release = Callable[[], None]
 Route = Callable[[Driver, int], Release]

@@ -5,11 +5,13 @@
 #define WITHOUT_MEMORY (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)
 #define MAX_LEVELS 32
 
-static struct table arrays; /* by handle, under books_lock */
+static struct table arrays; /* by handle, under usage_lock */
 
-void arrays_after_fork(void) {
+static void after_fork(void) {
     arrays = (struct table){0};
 }
+
+LISTENER(.after_fork = after_fork);
 
 /* `levels` is 0 for a plain array. Returns 0 before CUDA 11.6, or on a card without the feature. */
 static int64_t size_by_driver(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels, CUdevice device) {
@@ -29,7 +31,7 @@ static int64_t size_by_driver(CUDA_ARRAY3D_DESCRIPTOR shape, unsigned levels, CU
     return as_bytes(needs.size);
 }
 
-/* The elements without padding, which NVML's figure adds later. Rare formats count as widest. */
+/* The elements without padding, which NVML's reading adds later. Rare formats count as widest. */
 static int64_t size_of_elements(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels) {
     CUarray_format format = shape->Format;
     int64_t channel = 4, size = 0;
@@ -61,11 +63,11 @@ static CUresult begin_creation(struct entry *array, CUDA_ARRAY3D_DESCRIPTOR shap
 }
 
 /* Ends a creation or a destruction: `exists` says whether there is an array now. */
-static void settle(struct entry array, bool exists) {
-    HOLD(&books_lock);
+static void finish(struct entry array, bool exists) {
+    HOLD(&usage_lock);
     if (exists)
         table_put(&arrays, array);
-    books_settle(((struct context *)array.owner)->card, array.bytes, exists ? array.bytes : 0);
+    usage_commit(((struct context *)array.owner)->card, array.bytes, exists ? array.bytes : 0);
 }
 
 #define CREATE(name, parameters, depth, flags, mip_levels, ...)                                    \
@@ -78,7 +80,7 @@ static void settle(struct entry array, bool exists) {
         TRY(begin_creation(&array, full, mip_levels));                                             \
         CUresult result = DRIVER(name, __VA_ARGS__);                                               \
         array.key = result ? 0 : (uintptr_t)*handle;                                               \
-        settle(array, !result);                                                                    \
+        finish(array, !result);                                                                    \
         return result;                                                                             \
     }
 #define CREATE_PLAIN(name, type, depth, flags)                                                     \
@@ -93,10 +95,10 @@ CREATE(cuMipmappedArrayCreate,
        shape->Depth, shape->Flags, levels ?: 1, handle, shape, levels)
 
 static struct entry begin_destruction(void *handle) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct entry array = table_take(&arrays, (uintptr_t)handle);
     if (array.key)
-        books_begin_free(((struct context *)array.owner)->card, array.bytes);
+        usage_begin_free(((struct context *)array.owner)->card, array.bytes);
     return array;
 }
 
@@ -105,7 +107,7 @@ static struct entry begin_destruction(void *handle) {
         struct entry array = begin_destruction(handle);                                            \
         CUresult result = DRIVER(name, handle);                                                    \
         if (array.key)                                                                             \
-            settle(array, result != CUDA_SUCCESS);                                                 \
+            finish(array, result != CUDA_SUCCESS);                                                 \
         return result;                                                                             \
     }
 
@@ -113,7 +115,7 @@ DESTROY(cuArrayDestroy, CUarray)
 DESTROY(cuMipmappedArrayDestroy, CUmipmappedArray)
 
 static void refund(const struct entry *array) {
-    books_settle(((struct context *)array->owner)->card, 0, -array->bytes);
+    usage_commit(((struct context *)array->owner)->card, 0, -array->bytes);
 }
 
 void arrays_forget(struct context *context) {

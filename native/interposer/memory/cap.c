@@ -1,6 +1,6 @@
 /* Granting and refusing memory, and the sizes that the program is told. */
 #include "memory.h"
-#include "monitor.h"
+#include "report/monitor.h"
 
 struct amount {
     int card;
@@ -9,8 +9,8 @@ struct amount {
 
 static bool try_reserve(void *request) {
     const struct amount *amount = request;
-    HOLD(&books_lock);
-    return books_reserve(amount->card, amount->bytes);
+    HOLD(&usage_lock);
+    return usage_reserve(amount->card, amount->bytes);
 }
 
 bool cap_reserve(int card, int64_t bytes) {
@@ -43,20 +43,9 @@ CUresult cap_refuse(int card, int64_t asked) {
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-void cap_settle(int card, int64_t pending, int64_t kept) {
-    HOLD(&books_lock);
-    books_settle(card, pending, kept);
-}
-
-void memory_after_fork(void) {
-    books_after_fork();
-    contexts_after_fork();
-    linear_after_fork();
-    arrays_after_fork();
-    hidden_after_fork();
-    pools_after_fork();
-    graphs_after_fork();
-    vmm_after_fork();
+void cap_commit(int card, int64_t pending, int64_t kept) {
+    HOLD(&usage_lock);
+    usage_commit(card, pending, kept);
 }
 
 static int64_t room_left(int card) {

@@ -1,31 +1,18 @@
-/* Contexts. One is charged an estimate before it is made, then corrected by NVML's figure.
+/* Making and destroying contexts. One is charged an estimate before it is made, then corrected by
+ * NVML's reading.
  *
  * While the driver makes or destroys a context it calls a profiler back, which may call any hook,
  * on this thread or on one that the driver waits for. So no hook waits for such a change without a
  * bound, and the records stay right when changes overlap. */
 #include "memory.h"
-#include "monitor.h"
-#include "own_figure.h"
-#include "slicing/slicer.h"
-#include <stdlib.h>
+#include "report/monitor.h"
+#include "report/own_reading.h"
 
-/* Contexts are reported to cost from 100 MiB on a small card to 620 MiB on a large one. Most of it
- * is local memory for every thread that the card can hold. */
-#define ESTIMATE_BASE (32 * MIB)
-#define ESTIMATE_PER_THREAD 2048
-#define ESTIMATE_UNKNOWN_CARD (320 * MIB)
+static struct table green_devices; /* under usage_lock */
 
-static struct context *contexts; /* under books_lock */
-static struct table green_devices;
-/* Under books_lock: the changes that the driver is making to a card's contexts. */
-static struct changes {
-    unsigned creations, primary_creations, primary_endings;
-    uint64_t creations_begun;
-} changes[VCUDA_MAX_CARDS];
-
-/* A card's changes queue here, so that each is measured alone and sees the last one's outcome. The
- * lock guards no data. A callback passes it: at once on the holder's thread, else after a second.
- */
+/* A card's contexts are made and destroyed one at a time, so that NVML's reading shows the cost of
+ * each alone. This lock guards no data. So a profiler's callback may go past it: at once on the
+ * holder's thread, and on any other after a second. */
 static pthread_mutex_t queues[VCUDA_MAX_CARDS] = {[0 ... VCUDA_MAX_CARDS - 1] =
                                                       PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
 
@@ -38,134 +25,17 @@ static void leave_queue(pthread_mutex_t *const *queue) {
     __attribute__((cleanup(leave_queue))) pthread_mutex_t *const queue =                           \
         lock_within(&queues[card], SECOND) ? &queues[card] : NULL
 
-void contexts_after_fork(void) {
-    contexts = NULL;
+static void after_fork(void) {
     green_devices = (struct table){0};
-    for (int card = 0; card < VCUDA_MAX_CARDS; card++) {
-        changes[card] = (struct changes){0};
+    for (int card = 0; card < VCUDA_MAX_CARDS; card++)
         queues[card] = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    }
 }
 
-static int64_t estimate(CUdevice device, int card) {
-    int64_t measured = as_bytes(PEEK(tenant.cards[card].context_bytes));
-    if (measured)
-        return measured;
-    int units = 0, threads = 0;
-    DRIVER(cuDeviceGetAttribute, &units, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
-    DRIVER(cuDeviceGetAttribute, &threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR,
-           device);
-    if (units <= 0 || threads <= 0)
-        return ESTIMATE_UNKNOWN_CARD;
-    return round_up(ESTIMATE_BASE + (int64_t)units * threads * ESTIMATE_PER_THREAD, PAGE);
-}
-
-#define FIND(condition)                                                                            \
-    ({                                                                                             \
-        struct context *each = contexts;                                                           \
-        while (each && !(condition))                                                               \
-            each = each->next;                                                                     \
-        each;                                                                                      \
-    })
-
-/* The caller holds books_lock for these three. */
-static struct context *with_handle(CUcontext handle) {
-    return handle ? FIND(each->handle == handle && !each->retired) : NULL;
-}
-
-static struct context *primary_on(int card) {
-    return FIND(each->handle && each->card == card && each->primary);
-}
-
-/* Books the context's cost too. */
-static struct context *add(struct context contents) {
-    struct context *context = FIND(!each->handle);
-    contents.next = context ? context->next : contexts;
-    if (!context && (context = malloc(sizeof *context)))
-        contexts = context;
-    if (context) {
-        *context = contents;
-        books_settle(contents.card, 0, contents.cost);
-    }
-    return context;
-}
-
-/* A context that we have not seen made: a green one, which is a view of the primary; the primary
- * itself, made through the runtime's private tables; or one whose creation has not yet returned. */
-static CUresult adopt(CUcontext handle, struct context **context) {
-    CUdevice device;
-    IN_CONTEXT(handle);
-    TRY(DRIVER(cuCtxGetDevice, &device));
-    int card;
-    TRY(card_to_charge(device, &card));
-    if (card == NO_CARD)
-        return CUDA_ERROR_INVALID_DEVICE;
-    unsigned flags;
-    int active = 0;
-    DRIVER(cuDevicePrimaryCtxGetState, device, &flags, &active);
-    int64_t estimated = estimate(device, card);
-    HOLD(&books_lock);
-    if ((*context = with_handle(handle)))
-        return CUDA_SUCCESS;
-    bool early = changes[card].creations, reserved = changes[card].primary_creations;
-    bool primary = (active || reserved) && !primary_on(card);
-    if (!primary && !early && (*context = FIND(each->retired && each->card == card))) {
-        (*context)->handle = handle;
-        (*context)->retired = false;
-        return CUDA_SUCCESS;
-    }
-    *context = add((struct context){.handle = handle,
-                                    .device = device,
-                                    .card = card,
-                                    .cost = primary && !reserved ? estimated : 0,
-                                    .primary = primary,
-                                    .adopted = true,
-                                    .early = early});
-    return *context ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-}
-
-static CUresult find_or_adopt(CUcontext handle, struct context **context) {
-    pthread_mutex_lock(&books_lock);
-    *context = with_handle(handle);
-    pthread_mutex_unlock(&books_lock);
-    if (*context)
-        return CUDA_SUCCESS;
-    return handle ? adopt(handle, context) : CUDA_ERROR_INVALID_CONTEXT;
-}
-
-static CUresult handle_of_stream(CUstream stream, CUcontext *handle) {
-    if (!stream || stream == CU_STREAM_PER_THREAD || !HAS(CUDA, cuStreamGetCtx))
-        return DRIVER(cuCtxGetCurrent, handle);
-    CUresult result = DRIVER(cuStreamGetCtx, stream, handle);
-    if (result != CUDA_ERROR_NOT_SUPPORTED) /* which CUDA 12 says of a green context's stream */
-        return result;
-    CUgreenCtx green;
-    TRY(DRIVER(cuStreamGetGreenCtx, stream, &green));
-    return DRIVER(cuCtxFromGreenCtx, handle, green);
-}
-
-CUresult context_to_charge(CUstream stream, struct context **context) {
-    CUcontext handle = NULL;
-    TRY(handle_of_stream(stream, &handle));
-    return find_or_adopt(handle, context);
-}
-
-static bool goes_with_primary(const struct context *context) {
-    return context->primary || context->adopted;
-}
-
-CUresult context_of_stream(CUstream stream, struct context **context) {
-    TRY(context_to_charge(stream, context));
-    HOLD(&books_lock);
-    const struct context *found = *context;
-    bool changing = found->early || found->ending ||
-                    (goes_with_primary(found) && changes[found->card].primary_endings);
-    return changing ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
-}
+LISTENER(.after_fork = after_fork);
 
 /* The primary context on that card, and its views. */
 static struct context *next_of_primary(const struct context *context, int card) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct context *each = context ? context->next : contexts;
     while (each && !(each->handle && each->card == card && goes_with_primary(each)))
         each = each->next;
@@ -174,28 +44,28 @@ static struct context *next_of_primary(const struct context *context, int card) 
 
 /* The driver is about to destroy the context, and with it the events and streams that we know. */
 static void begin_ending(struct context *context) {
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     context->ending = true;
-    pthread_mutex_unlock(&books_lock);
-    slicer_leave_context(context);
+    pthread_mutex_unlock(&usage_lock);
+    ANNOUNCE(context_ends, context);
     pools_leave_streams(context->card);
 }
 
 static void begin_ending_primary(int card) {
-    pthread_mutex_lock(&books_lock);
-    changes[card].primary_endings++;
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
+    context_changes[card].primary_endings++;
+    pthread_mutex_unlock(&usage_lock);
     for (struct context *each = NULL; (each = next_of_primary(each, card));)
-        slicer_leave_context(each);
+        ANNOUNCE(context_ends, each);
     pools_leave_streams(card);
 }
 
 /* The driver has destroyed the context, and with it its linear memory and arrays. The caller holds
- * books_lock. */
+ * usage_lock. */
 static void refund(struct context *context) {
     linear_forget(context);
     arrays_forget(context);
-    books_settle(context->card, 0, -context->cost);
+    usage_commit(context->card, 0, -context->cost);
     context->handle = NULL;
     context->retired = false;
 }
@@ -203,11 +73,12 @@ static void refund(struct context *context) {
 /* A context's modules went with it. Unless it was the last, only NVML can tell how much that was.
  */
 static void refund_modules(int card) {
-    pthread_mutex_lock(&books_lock);
-    bool last = !changes[card].creations && !FIND(each->handle && each->card == card);
+    pthread_mutex_lock(&usage_lock);
+    bool last =
+        !context_changes[card].creations && !FIND_CONTEXT(each->handle && each->card == card);
     if (last)
-        books_forget_hidden(card);
-    pthread_mutex_unlock(&books_lock);
+        usage_forget_hidden(card);
+    pthread_mutex_unlock(&usage_lock);
     if (!last)
         monitor_owe(card, 0, 0);
 }
@@ -217,24 +88,24 @@ static CUresult destroy(struct context *context, CUcontext handle, CUresult (*ca
     int card = context->card;
     begin_ending(context);
     CUresult result = call(handle);
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     bool stays = result || (only_if_last && context->users > 1);
     context->users -= stays && !result;
     context->ending = false;
     if (!stays)
         refund(context);
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     if (!stays)
         refund_modules(card);
     return result;
 }
 
 static CUresult release_primary(CUdevice device, int card, CUresult (*call)(CUdevice), bool reset) {
-    pthread_mutex_lock(&books_lock);
-    struct context *context = primary_on(card);
+    pthread_mutex_lock(&usage_lock);
+    struct context *context = primary_context_on(card);
     bool counted = context && context->users && !reset;
     bool last = !counted || !--context->users;
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     if (last)
         begin_ending_primary(card);
     CUresult result = call(device);
@@ -243,14 +114,15 @@ static CUresult release_primary(CUdevice device, int card, CUresult (*call)(CUde
     int active = !last;
     if (!result && !reset)
         DRIVER(cuDevicePrimaryCtxGetState, device, &flags, &active);
-    pthread_mutex_lock(&books_lock);
-    changes[card].primary_endings -= last;
+    pthread_mutex_lock(&usage_lock);
+    context_changes[card].primary_endings -= last;
     if (result && counted)
         context->users++;
-    bool gone = !result && !active && primary_on(card);
-    while (gone && (context = FIND(each->handle && each->card == card && goes_with_primary(each))))
+    bool gone = !result && !active && primary_context_on(card);
+    while (gone &&
+           (context = FIND_CONTEXT(each->handle && each->card == card && goes_with_primary(each))))
         refund(context);
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     if (gone)
         refund_modules(card);
     return result;
@@ -266,7 +138,8 @@ struct creation {
     uint64_t number;
 };
 
-/* The estimate errs high. Until a context is measured, a near miss gets what room there is. */
+/* The estimate errs high. So until one context has been measured, a tenant with nearly enough
+ * room may try: all that room is reserved, and NVML's reading decides. */
 static int64_t room_for_trial(int card, int64_t estimated) {
     int64_t room = card_cap(card) - tenant_used(card);
     bool near = room >= least(estimated / 4 * 3, ESTIMATE_UNKNOWN_CARD);
@@ -275,36 +148,37 @@ static int64_t room_for_trial(int card, int64_t estimated) {
 
 static CUresult begin_creation(struct creation *creation) {
     int card = creation->card;
-    /* Its cost is told by the change in NVML's figure, so the figure before must be no guess. */
+    /* Its cost is told by the change in NVML's reading, so the reading before must be no guess. */
     monitor_measure_if_owed(card);
-    int64_t estimated = estimate(creation->device, card);
+    int64_t estimated = context_estimate(creation->device, card);
     creation->on_trial = !cap_reserve(card, estimated);
     creation->reserved = creation->on_trial ? room_for_trial(card, estimated) : estimated;
     if (!creation->reserved)
         return cap_refuse(card, estimated);
-    HOLD(&books_lock);
-    creation->first = !changes[card].creations && !FIND(each->handle && each->card == card);
-    creation->hidden_before = books_hidden(card);
-    creation->number = ++changes[card].creations_begun;
-    changes[card].creations++;
-    changes[card].primary_creations += creation->primary;
+    HOLD(&usage_lock);
+    creation->first =
+        !context_changes[card].creations && !FIND_CONTEXT(each->handle && each->card == card);
+    creation->hidden_before = usage_hidden(card);
+    creation->number = ++context_changes[card].creations_begun;
+    context_changes[card].creations++;
+    context_changes[card].primary_creations += creation->primary;
     return CUDA_SUCCESS;
 }
 
 /* A callback may have used the context already. Then it has a record, which now takes its cost. */
 static struct context *record(const struct creation *creation, CUcontext handle) {
-    struct context *context = with_handle(handle);
+    struct context *context = context_with_handle(handle);
     if (context && context->ending) {
         /* That context is gone, as its handle has come back. Its destroyer has yet to refund it. */
         context->handle = (CUcontext)context;
         context = NULL;
     }
     context = context
-                  ?: add((struct context){
+                  ?: context_add((struct context){
                          .handle = handle, .device = creation->device, .card = creation->card});
     if (!context)
         return NULL;
-    books_settle(creation->card, 0, -context->cost);
+    usage_commit(creation->card, 0, -context->cost);
     context->cost = creation->reserved;
     context->primary = creation->primary;
     context->adopted = context->early = false;
@@ -312,16 +186,18 @@ static struct context *record(const struct creation *creation, CUcontext handle)
     return context;
 }
 
-/* `handle` is NULL if the driver failed. What a callback saw early may then be no context now. */
-static struct context *book_creation(const struct creation *creation, CUcontext handle) {
+/* `handle` is NULL if the driver failed. A context that a profiler's callback used during the
+ * creation is then gone too, and its record is dropped. */
+static struct context *charge_creation(const struct creation *creation, CUcontext handle) {
     int card = creation->card;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct context *context = handle ? record(creation, handle) : NULL;
-    books_settle(card, creation->reserved, handle ? creation->reserved : 0);
-    changes[card].primary_creations -= creation->primary;
-    if (--changes[card].creations)
+    usage_commit(card, creation->reserved, handle ? creation->reserved : 0);
+    context_changes[card].primary_creations -= creation->primary;
+    if (--context_changes[card].creations)
         return context;
-    for (struct context *seen; (seen = FIND(each->handle && each->card == card && each->early));) {
+    for (struct context *seen;
+         (seen = FIND_CONTEXT(each->handle && each->card == card && each->early));) {
         seen->early = false;
         if (!handle)
             refund(seen);
@@ -332,13 +208,13 @@ static struct context *book_creation(const struct creation *creation, CUcontext 
 /* Moves the difference that NVML has shown into the context's cost, and returns that cost. */
 static int64_t learn_cost(const struct creation *creation, struct context *context) {
     int card = creation->card;
-    HOLD(&books_lock);
-    int64_t difference = books_hidden(card) - creation->hidden_before;
+    HOLD(&usage_lock);
+    int64_t difference = usage_hidden(card) - creation->hidden_before;
     if (context->cost + difference <= 0)
         return context->cost;
-    books_explain(card, difference);
+    usage_explain(card, difference);
     context->cost += difference;
-    if (creation->first && creation->number == changes[card].creations_begun)
+    if (creation->first && creation->number == context_changes[card].creations_begun)
         POKE(tenant.cards[card].context_bytes, context->cost);
     return context->cost;
 }
@@ -346,11 +222,11 @@ static int64_t learn_cost(const struct creation *creation, struct context *conte
 static CUresult end_creation(const struct creation *creation, CUresult result,
                              const CUcontext *handle) {
     int card = creation->card;
-    struct context *context = book_creation(creation, result ? NULL : *handle);
+    struct context *context = charge_creation(creation, result ? NULL : *handle);
     if (!context)
         return result;
     bool known = monitor_measure(card);
-    int64_t cost = known ? learn_cost(creation, context) : estimate(creation->device, card);
+    int64_t cost = known ? learn_cost(creation, context) : context_estimate(creation->device, card);
     if (known ? cost <= creation->reserved || cap_holds(card) : !creation->on_trial)
         return CUDA_SUCCESS;
     if (creation->primary)
@@ -369,11 +245,11 @@ static CUresult end_creation(const struct creation *creation, CUresult result,
 #define CREATE(name, parameters, ...)                                                              \
     CUresult name parameters {                                                                     \
         ENTER_CARD(device, DRIVER(name, __VA_ARGS__));                                             \
-        own_figure_before_context(card);                                                           \
+        own_reading_before_context(card);                                                          \
         QUEUE_ON(card);                                                                            \
         struct creation creation = {.device = device, .card = card};                               \
         TRY(begin_creation(&creation));                                                            \
-        slicer_end_batch(); /* the new context becomes current */                                  \
+        ANNOUNCE(context_switches); /* the new one becomes current */                              \
         return end_creation(&creation, DRIVER(name, __VA_ARGS__), handle);                         \
     }
 
@@ -389,20 +265,20 @@ CREATE(cuCtxCreate_v4,
 
 static void count_user(CUcontext handle) {
     struct context *context;
-    if (find_or_adopt(handle, &context))
+    if (context_find_or_adopt(handle, &context))
         return;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     context->users++;
 }
 
 static bool primary_is_charged(int card) {
-    HOLD(&books_lock);
-    return primary_on(card) || changes[card].primary_creations;
+    HOLD(&usage_lock);
+    return primary_context_on(card) || context_changes[card].primary_creations;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *handle, CUdevice device) {
     ENTER_CARD(device, DRIVER(cuDevicePrimaryCtxRetain, handle, device));
-    own_figure_before_context(card);
+    own_reading_before_context(card);
     QUEUE_ON(card);
     if (primary_is_charged(card)) {
         TRY(DRIVER(cuDevicePrimaryCtxRetain, handle, device));
@@ -430,9 +306,9 @@ RELEASE(cuDevicePrimaryCtxReset_v2, true)
 
 #define DESTROY(name, only_if_last)                                                                \
     CUresult name(CUcontext handle) {                                                              \
-        pthread_mutex_lock(&books_lock);                                                           \
-        struct context *context = with_handle(handle);                                             \
-        pthread_mutex_unlock(&books_lock);                                                         \
+        pthread_mutex_lock(&usage_lock);                                                           \
+        struct context *context = context_with_handle(handle);                                     \
+        pthread_mutex_unlock(&usage_lock);                                                         \
         if (!context || !HAS(CUDA, name))                                                          \
             return DRIVER(name, handle);                                                           \
         QUEUE_ON(context->card);                                                                   \
@@ -459,7 +335,7 @@ CUresult cuGreenCtxCreate(CUgreenCtx *green, CUdevResourceDesc resources, CUdevi
         cuDevicePrimaryCtxRelease_v2(device);
         return result;
     }
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     table_put(&green_devices, (struct entry){.key = (uintptr_t)*green, .kind = device});
     return CUDA_SUCCESS;
 }
@@ -469,15 +345,15 @@ CUresult cuGreenCtxDestroy(CUgreenCtx green) {
     DRIVER(cuCtxFromGreenCtx, &handle, green);
     /* Adopted now if it is new to us, since a callback must find it ending. */
     struct context *view = NULL;
-    if (!find_or_adopt(handle, &view))
+    if (!context_find_or_adopt(handle, &view))
         begin_ending(view);
     CUresult result = DRIVER(cuGreenCtxDestroy, green);
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     if (view) {
         view->ending = false;
         view->retired = !result && !view->primary;
     }
     struct entry made = table_take(&green_devices, result ? 0 : (uintptr_t)green);
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     return made.key ? cuDevicePrimaryCtxRelease_v2((CUdevice)made.kind) : result;
 }

@@ -3,7 +3,7 @@
  * with, since it would keep the memory alive. So each export is tagged with a lock on a byte of its
  * own. The lock belongs to the open file, and goes when that is closed. */
 #include "exports.h"
-#include "basics.h"
+#include "core/basics.h"
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>

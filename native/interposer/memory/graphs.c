@@ -13,11 +13,11 @@ struct graph {
     uint64_t launched_in; /* the era of its last launch; 0 before the first */
 };
 
-/* Under books_lock. Only graphs that allocate are in the table. */
+/* Under usage_lock. Only graphs that allocate are in the table. */
 static struct table graphs;
 /* Ends whenever memory that a graph held from its last launch may have gone elsewhere. */
 static uint64_t era = 1;
-/* Under books_lock, as `era` is. */
+/* Under usage_lock, as `era` is. */
 static struct graph_memory {
     struct reserve reserve;
     CUdevice device;
@@ -26,10 +26,12 @@ static struct graph_memory {
     CUstream stream;
 } cards[VCUDA_MAX_CARDS];
 
-void graphs_after_fork(void) {
+static void after_fork(void) {
     graphs = (struct table){0};
     memset(cards, 0, sizeof cards);
 }
+
+LISTENER(.after_fork = after_fork);
 
 struct survey {
     struct range {
@@ -108,31 +110,31 @@ static CUresult survey_graph(CUgraph source, uint64_t flags, struct graph **grap
 }
 
 static struct graph *recall(CUgraphExec handle) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     const struct entry *known = table_find(&graphs, (uintptr_t)handle);
     return known ? known->owner : NULL;
 }
 
 static void remember(CUgraphExec handle, struct graph *graph) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     free(table_take(&graphs, (uintptr_t)handle).owner);
     if (graph && !table_put(&graphs, (struct entry){.key = (uintptr_t)handle, .owner = graph}))
         free(graph);
 }
 
-/* Books the reserve's size, and ends the claim. */
-static void refresh(int card, struct claim claim) {
+/* Charges the reserve's size, and ends the draw. */
+static void refresh(int card, struct draw draw) {
     struct graph_memory *memory = &cards[card];
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     uint64_t reading = reserve_begin_reading(&memory->reserve);
-    cuuint64_t size = memory->reserve.size + claim.reserved;
-    pthread_mutex_unlock(&books_lock);
+    cuuint64_t size = memory->reserve.size + draw.reserved;
+    pthread_mutex_unlock(&usage_lock);
     RELAXED();
     DRIVER(cuDeviceGetGraphMemAttribute, PEEK(memory->device),
            CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &size);
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     int64_t before = memory->reserve.size;
-    reserve_end_reading(&memory->reserve, reading, as_bytes(size), claim);
+    reserve_end_reading(&memory->reserve, reading, as_bytes(size), draw);
     if (memory->reserve.size < before) {
         memory->reusable = 0;
         era++;
@@ -140,7 +142,7 @@ static void refresh(int card, struct claim claim) {
 }
 
 static bool has_reserve(int card) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     return cards[card].reserve.size > 0;
 }
 
@@ -149,7 +151,7 @@ void graphs_trim(int card) {
         return;
     RELAXED();
     DRIVER(cuDeviceGraphMemTrim, PEEK(cards[card].device));
-    refresh(card, (struct claim){0});
+    refresh(card, (struct draw){0});
 }
 
 /* One card's part of a request. */
@@ -160,32 +162,32 @@ struct backing {
     bool may_fit_soon; /* once another thread's call has ended */
 };
 
-static bool try_claim(void *argument) {
+static bool try_draw(void *argument) {
     struct backing *backing = argument;
     const struct graph *graph = backing->request->graph;
     struct graph_memory *memory = &cards[backing->card];
     int64_t needs = graph->needs[backing->card];
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     int64_t idle = memory->stream == backing->stream ? memory->reusable : 0;
     if (graph->frees_on_launch && graph->launched_in == era)
         idle = needs;
     memory->reserve.card = backing->card;
-    backing->may_fit_soon = memory->reserve.claimed > 0;
-    return reserve_claim(&memory->reserve, needs, idle - memory->reserve.claimed,
-                         &backing->request->claims[backing->card]);
+    backing->may_fit_soon = memory->reserve.drawn > 0;
+    return reserve_draw(&memory->reserve, needs, idle - memory->reserve.drawn,
+                        &backing->request->draws[backing->card]);
 }
 
-static bool claim(struct backing *backing) {
+static bool draw(struct backing *backing) {
     int64_t needs = backing->request->graph->needs[backing->card];
-    if (try_claim(backing))
+    if (try_draw(backing))
         return true;
     /* Making room would trim the very reserve that the other call is about to leave to us. */
     for (int nap = 0; backing->may_fit_soon && nap < RESERVE_PATIENCE; nap++) {
         sleep_for(MILLISECOND);
-        if (try_claim(backing))
+        if (try_draw(backing))
             return true;
     }
-    return cap_make_room(backing->card, needs, try_claim, backing);
+    return cap_make_room(backing->card, needs, try_draw, backing);
 }
 
 #define FOR_EACH_CARD(card, graph)                                                                 \
@@ -195,7 +197,7 @@ static bool claim(struct backing *backing) {
 static CUresult begin_backing(struct graph_request *request, struct graph *graph, CUstream stream) {
     *request = (struct graph_request){.graph = graph};
     FOR_EACH_CARD (card, graph)
-        if (!claim(&(struct backing){request, card, stream, false}))
+        if (!draw(&(struct backing){request, card, stream, false}))
             return graphs_end_backing(request, cap_refuse(card, graph->needs[card]), stream);
     return CUDA_SUCCESS;
 }
@@ -208,7 +210,7 @@ CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec handle,
 /* Notes what the call leaves for the next one to reuse. */
 static void note_backed(const struct graph_request *request, CUstream stream) {
     struct graph *graph = request->graph;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     FOR_EACH_CARD (card, graph) {
         struct graph_memory *memory = &cards[card];
         int64_t earlier = memory->stream == stream ? memory->reusable : 0;
@@ -225,12 +227,12 @@ static void note_backed(const struct graph_request *request, CUstream stream) {
 CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream) {
     if (!request->graph)
         return result;
-    /* First, so that nobody counts on reusing what this call has kept, once its claim has ended. */
+    /* First, so that nobody counts on reusing what this call has kept, once its draw has ended. */
     if (!result)
         note_backed(request, stream);
     FOR_EACH_CARD (card, request->graph) {
-        if (request->claims[card].bytes)
-            refresh(card, request->claims[card]);
+        if (request->draws[card].bytes)
+            refresh(card, request->draws[card]);
     }
     return result;
 }
@@ -243,7 +245,7 @@ static CUresult instantiated(CUresult result, const CUgraphExec *handle, struct 
     return result;
 }
 
-/* An instantiated graph also takes memory of its own, which only NVML's figure shows. */
+/* An instantiated graph also takes memory of its own, which only NVML's reading shows. */
 #define AS_LOAD(call)                                                                              \
     ({                                                                                             \
         struct load load = hidden_begin_load();                                                    \
@@ -311,6 +313,6 @@ CUresult cuDeviceGraphMemTrim(CUdevice device) {
     TRY(DRIVER(cuDeviceGraphMemTrim, device));
     int card = card_of_device(device);
     if (card >= 0 && has_reserve(card))
-        refresh(card, (struct claim){0});
+        refresh(card, (struct draw){0});
     return CUDA_SUCCESS;
 }

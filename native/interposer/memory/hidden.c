@@ -1,18 +1,20 @@
 /* Memory that the driver takes or returns without saying how much: modules, stacks, a graph's own.
  *
- * Only NVML's figure for the process is exact, and it takes milliseconds. So the call does not wait
- * for it. It is charged a guess, the fall in the whole card's free memory, and the monitor's thread
- * replaces the guess with the figure. The program waits only where a wrong guess would show: before
- * a refusal, and when it asks how much is free. */
+ * Only NVML's reading for the process is exact, and it takes milliseconds. So the call does not
+ * wait for it. It is charged a guess, the fall in the whole card's free memory, and the monitor's
+ * thread replaces the guess with the reading. The program waits only where a wrong guess would
+ * show: before a refusal, and when it asks how much is free. */
+#include "core/activity.h"
 #include "memory.h"
-#include "monitor.h"
+#include "report/monitor.h"
 #include <string.h>
 
 #define LONGEST_WAIT SECOND
 /* A process that has left a mark for this long is stopped, and is not waited for. */
 #define MARK_LIFE (2 * SECOND)
 #define LONGEST_NAP (32 * MILLISECOND)
-/* Waits that may be in vain get a tenth of the program's time, and 100 ms at once. */
+/* A wait for NVML that may free nothing is rationed by a token bucket: each takes WAIT_PRICE times
+ * its length from it. So such waits get a tenth of the program's time, and 100 ms at once. */
 #define WAIT_PRICE 10
 #define WAIT_ALLOWANCE SECOND
 
@@ -20,10 +22,12 @@ static int64_t waits_paid_at;
 /* Memory that was lent can go with no call of this process's. */
 static bool has_lent[VCUDA_MAX_CARDS];
 
-void hidden_after_fork(void) {
+static void after_fork(void) {
     waits_paid_at = 0;
     memset(has_lent, 0, sizeof has_lent);
 }
+
+LISTENER(.after_fork = after_fork);
 
 static int64_t free_on_card(void) {
     size_t free_bytes, total;
@@ -39,7 +43,7 @@ struct load hidden_begin_load(void) {
 }
 
 static void end_call(struct load load, CUresult result, bool takes) {
-    monitor_notice();
+    activity_note();
     if (result || load.card == NO_CARD)
         return;
     int64_t after = free_on_card(), taken = load.free - after;
@@ -49,7 +53,7 @@ static void end_call(struct load load, CUresult result, bool takes) {
         return;
     }
     /* Someone else has moved the card's count the other way, so it tells nothing. A load may have
-     * taken all the room, and charging that makes the next allocation wait for the figure. */
+     * taken all the room, and charging that makes the next allocation wait for the reading. */
     int64_t room = most(card_cap(load.card) - tenant_used(load.card), 0);
     monitor_owe(load.card, takes ? room : 0, 0);
 }

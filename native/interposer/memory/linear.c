@@ -11,12 +11,14 @@
 enum { OWN_PAGES, MANAGED, POOLED, SHARED_PAGE };
 
 /* By address. A shared page's entry has its page number, `count` users, and their size class in
- * `bytes`. Both are under books_lock. */
+ * `bytes`. Both are under usage_lock. */
 static struct table allocations, shared_pages;
 
-void linear_after_fork(void) {
+static void after_fork(void) {
     allocations = shared_pages = (struct table){0};
 }
+
+LISTENER(.after_fork = after_fork);
 
 static int size_class(int64_t size) {
     return 64 - __builtin_clzll(most(size, SMALLEST) - 1);
@@ -36,9 +38,9 @@ struct request {
 /* At the cap, a small allocation can still go into a page that is charged already. */
 static bool try_reserve(void *argument) {
     struct request *request = argument;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     int64_t size = request->size, pages = round_up(size, PAGE);
-    bool fits = books_reserve(request->context->card, pages);
+    bool fits = usage_reserve(request->context->card, pages);
     request->reserved = fits ? pages : 0;
     return fits || (size <= LARGEST_SMALL && request->context->small_room[size_class(size)] > 0);
 }
@@ -65,13 +67,13 @@ static bool track(void *argument) {
     struct request *request = argument;
     CUdeviceptr address = request->address;
     int64_t size = request->size;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct context *context = request->context;
     bool small = size <= LARGEST_SMALL;
     struct entry *page = small ? table_find(&shared_pages, page_key(address)) : NULL;
     int64_t bytes = page ? 0 : round_up(size, PAGE);
     if (bytes > request->reserved) {
-        if (!books_reserve(context->card, bytes - request->reserved))
+        if (!usage_reserve(context->card, bytes - request->reserved))
             return false;
         request->reserved = bytes;
     }
@@ -87,9 +89,9 @@ static bool track(void *argument) {
         uint32_t kind = request->managed ? MANAGED : OWN_PAGES;
         if (!table_put(&allocations, (struct entry){address, bytes, context, 0, kind}))
             return false;
-        books_count_managed(context->card, request->managed ? bytes : 0);
+        usage_count_managed(context->card, request->managed ? bytes : 0);
     }
-    books_settle(context->card, request->reserved, bytes);
+    usage_commit(context->card, request->reserved, bytes);
     return true;
 }
 
@@ -103,7 +105,7 @@ static CUresult end_allocation(struct request *request, CUresult result, CUdevic
     bool too_large = !result && address;
     if (too_large)
         DRIVER(cuMemFree_v2, address);
-    cap_settle(card, request->reserved, 0);
+    cap_commit(card, request->reserved, 0);
     return too_large ? cap_refuse(card, size) : result;
 }
 
@@ -153,7 +155,7 @@ static int64_t charge_of(const struct entry *allocation) {
 
 /* The record goes first: once the driver has freed the address, another thread may get it. */
 struct entry linear_begin_free(CUdeviceptr address) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct entry allocation = table_take(&allocations, address);
     struct entry *page =
         allocation.key || !address ? NULL : table_find(&shared_pages, page_key(address));
@@ -164,9 +166,9 @@ struct entry linear_begin_free(CUdeviceptr address) {
             table_remove(&shared_pages, page);
     }
     if (allocation.key && allocation.kind != POOLED) {
-        books_count_managed(card_of(&allocation),
+        usage_count_managed(card_of(&allocation),
                             allocation.kind == MANAGED ? -allocation.bytes : 0);
-        books_begin_free(card_of(&allocation), charge_of(&allocation));
+        usage_begin_free(card_of(&allocation), charge_of(&allocation));
     }
     return allocation;
 }
@@ -184,7 +186,7 @@ static int64_t restore(struct entry allocation) {
     if (allocation.kind != SHARED_PAGE) {
         table_put(&allocations, allocation);
         if (allocation.kind == MANAGED)
-            books_count_managed(card_of(&allocation), allocation.bytes);
+            usage_count_managed(card_of(&allocation), allocation.bytes);
         return allocation.bytes;
     }
     bool gone = !table_find(&shared_pages, allocation.key);
@@ -200,17 +202,17 @@ CUresult linear_end_free(struct entry allocation, CUresult result) {
     if (allocation.kind == POOLED && !result) {
         pools_freed(allocation.owner);
     } else if (result || charge_of(&allocation)) {
-        HOLD(&books_lock);
+        HOLD(&usage_lock);
         int64_t kept = result ? restore(allocation) : 0;
         if (allocation.kind != POOLED)
-            books_settle(card_of(&allocation), charge_of(&allocation), kept);
+            usage_commit(card_of(&allocation), charge_of(&allocation), kept);
     }
     return result;
 }
 
 static void refund(const struct entry *allocation) {
-    books_count_managed(card_of(allocation), allocation->kind == MANAGED ? -allocation->bytes : 0);
-    books_settle(card_of(allocation), 0,
+    usage_count_managed(card_of(allocation), allocation->kind == MANAGED ? -allocation->bytes : 0);
+    usage_commit(card_of(allocation), 0,
                  allocation->kind == SHARED_PAGE ? -PAGE : -allocation->bytes);
 }
 

@@ -1,18 +1,11 @@
 /* The memory cap: what its files, one for each way of asking for memory, share. */
 #pragma once
-#include "books.h"
-#include "cards.h"
-#include "contexts.h"
+#include "core/cards.h"
+#include "core/contexts.h"
+#include "core/process.h"
+#include "core/table.h"
+#include "core/usage.h"
 #include "reserves.h"
-#include "table.h"
-
-/* The driver takes the card in pages of this size. */
-#define PAGE (2 * MIB)
-
-/* Far above any card and safe to add and round. */
-static inline int64_t as_bytes(uint64_t size) {
-    return size < (uint64_t)UNCAPPED / 16 ? (int64_t)size : UNCAPPED / 16;
-}
 
 static inline int64_t product(int64_t a, uint64_t b) {
     uint64_t result;
@@ -29,8 +22,7 @@ bool cap_make_room(int card, int64_t bytes, bool (*attempt)(void *request), void
 bool cap_holds(int card);
 /* Reports a refusal, and returns its error. */
 CUresult cap_refuse(int card, int64_t asked);
-void cap_settle(int card, int64_t pending, int64_t kept);
-void memory_after_fork(void);
+void cap_commit(int card, int64_t pending, int64_t kept);
 
 /* hidden.c */
 /* A call in which the driver may take or return memory without saying how much. */
@@ -43,29 +35,27 @@ void hidden_end_load(struct load load, CUresult result);
 void hidden_end_unload(struct load load, CUresult result);
 /* We hold this memory no longer, but an importer or a sparse array may. */
 void hidden_release_lent(int card, int64_t bytes);
-/* The last step of cap_make_room: waits for NVML's figures, where they could change the outcome. */
+/* The last step of cap_make_room: waits for NVML's readings, where they could change the outcome.
+ */
 bool hidden_make_room(int card, bool (*attempt)(void *request), void *request);
 /* Before the program is told how much is free: waits for the measurements that are owed. */
 void hidden_catch_up(int card);
-void hidden_after_fork(void);
 
 /* linear.c */
 struct entry linear_begin_free(CUdeviceptr address);
 struct entry linear_begin_free_in(CUstream stream, CUdeviceptr address);
 CUresult linear_end_free(struct entry allocation, CUresult result);
-void linear_track_pooled(CUdeviceptr address, int64_t size, void *pool); /* under books_lock */
-void linear_forget(struct context *context);                             /* under books_lock */
-void linear_after_fork(void);
+void linear_track_pooled(CUdeviceptr address, int64_t size, void *pool); /* under usage_lock */
+void linear_forget(struct context *context);                             /* under usage_lock */
 
 /* arrays.c */
-void arrays_forget(struct context *context); /* under books_lock */
-void arrays_after_fork(void);
+void arrays_forget(struct context *context); /* under usage_lock */
 
 /* pools.c */
 struct pool_request {
     struct pool *pool;
     int64_t size;
-    struct claim claim;
+    struct draw draw;
     CUstream stream;
     bool may_fit_soon; /* once another thread's call has ended, or another stream's free */
 };
@@ -81,24 +71,19 @@ void pools_trim(int card);
 /* These streams are about to be destroyed. */
 void pools_leave_stream(CUstream stream);
 void pools_leave_streams(int card);
-void pools_after_fork(void);
 
 /* graphs.c */
 struct graph_request {
     struct graph *graph;
     bool launches; /* set by the caller, once the request has begun */
-    struct claim claims[VCUDA_MAX_CARDS];
+    struct draw draws[VCUDA_MAX_CARDS];
 };
 CUresult graphs_begin_backing(struct graph_request *request, CUgraphExec graph, CUstream stream);
 CUresult graphs_end_backing(const struct graph_request *request, CUresult result, CUstream stream);
 void graphs_trim(int card);
-void graphs_after_fork(void);
 
 /* vmm.c */
 /* Refunds memory that only exported descriptors kept, if they have been closed. */
 void vmm_sweep_exports(void);
-/* The same now and then, for the monitor's thread. Returns when to call again. */
-int64_t vmm_watch_exports(int64_t now);
 /* Something out of our sight may now keep this memory alive. */
 void vmm_lend(CUmemGenericAllocationHandle handle);
-void vmm_after_fork(void);

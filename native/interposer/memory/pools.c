@@ -2,7 +2,7 @@
 #include "memory.h"
 #include <stdlib.h>
 
-/* Under books_lock. A pool's record is kept for ever and reused, so a pointer to one never dangles,
+/* Under usage_lock. A pool's record is kept for ever and reused, so a pointer to one never dangles,
  * and a card's list can be walked without the lock. */
 struct pool {
     struct pool *next;
@@ -22,20 +22,22 @@ struct pool {
     bool destroyed;  /* its memory goes with its last allocation */
 };
 
-/* Both change under books_lock. A pool of host memory has an entry with no owner. */
+/* Both change under usage_lock. A pool of host memory has an entry with no owner. */
 static struct table by_handle;
 static struct pool *_Atomic pools[VCUDA_MAX_CARDS];
 
 #define FOR_EACH_POOL(pool, card) for (struct pool *pool = pools[card]; pool; (pool) = (pool)->next)
 
-void pools_after_fork(void) {
+static void after_fork(void) {
     by_handle = (struct table){0};
     for (int card = 0; card < VCUDA_MAX_CARDS; card++)
         pools[card] = NULL;
 }
 
+LISTENER(.after_fork = after_fork);
+
 static struct pool *find(CUmemoryPool handle) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     const struct entry *known = table_find(&by_handle, (uintptr_t)handle);
     return known ? known->owner : NULL;
 }
@@ -54,7 +56,7 @@ static struct pool *spare_record(int card) {
 
 /* A pool that we have not seen before is taken to be on `card`. */
 static CUresult learn(CUmemoryPool handle, int card) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     if (!handle || table_find(&by_handle, (uintptr_t)handle))
         return CUDA_SUCCESS;
     struct pool *pool = card >= 0 ? spare_record(card) : NULL;
@@ -69,25 +71,24 @@ static CUresult learn(CUmemoryPool handle, int card) {
     return CUDA_SUCCESS;
 }
 
-/* The caller holds books_lock. */
+/* The caller holds usage_lock. */
 static void drop_if_gone(struct pool *pool) {
     if (!pool->destroyed || pool->allocations || pool->visitors)
         return;
-    reserve_end_reading(&pool->reserve, reserve_begin_reading(&pool->reserve), 0,
-                        (struct claim){0});
+    reserve_end_reading(&pool->reserve, reserve_begin_reading(&pool->reserve), 0, (struct draw){0});
     pool->handle = NULL;
 }
 
 /* If this succeeds, the pool is not destroyed until end_visit_to. */
 static bool begin_visit_to(struct pool *pool, bool only_if_charged) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     bool open = pool->handle && !pool->closed && (pool->reserve.size || !only_if_charged);
     pool->visitors += open;
     return open;
 }
 
 static void end_visit_to(struct pool *pool) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     pool->visitors--;
     drop_if_gone(pool);
 }
@@ -96,9 +97,9 @@ static void end_visit_to(struct pool *pool) {
  */
 static void wait_until_none(const unsigned *threads) {
     for (int nap = 0; *threads && nap < RESERVE_PATIENCE; nap++) {
-        pthread_mutex_unlock(&books_lock);
+        pthread_mutex_unlock(&usage_lock);
         sleep_for(MILLISECOND);
-        pthread_mutex_lock(&books_lock);
+        pthread_mutex_lock(&usage_lock);
     }
 }
 
@@ -109,15 +110,15 @@ static int64_t attribute(const struct pool *pool, CUmemPool_attribute which) {
     return DRIVER(cuMemPoolGetAttribute, pool->handle, which, &value) ? -1 : as_bytes(value);
 }
 
-/* Books the pool's size and ends the claim. Says whether it grew by more than was reserved. */
-static bool refresh(struct pool *pool, struct claim claim) {
-    pthread_mutex_lock(&books_lock);
+/* Charges the pool's size and ends the draw. Says whether it grew by more than was reserved. */
+static bool refresh(struct pool *pool, struct draw draw) {
+    pthread_mutex_lock(&usage_lock);
     uint64_t reading = reserve_begin_reading(&pool->reserve);
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     int64_t size = attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     bool overgrown = reserve_end_reading(
-        &pool->reserve, reading, size < 0 ? pool->reserve.size + claim.reserved : size, claim);
+        &pool->reserve, reading, size < 0 ? pool->reserve.size + draw.reserved : size, draw);
     if (!pool->reserve.size)
         pool->freers = 0;
     return overgrown;
@@ -127,7 +128,7 @@ void pools_refresh(int card) {
     FOR_EACH_POOL (pool, card) {
         if (!begin_visit_to(pool, true))
             continue;
-        refresh(pool, (struct claim){0});
+        refresh(pool, (struct draw){0});
         end_visit_to(pool);
     }
 }
@@ -137,7 +138,7 @@ void pools_synchronized(void) {
         if (!pools[card])
             continue;
         pools_refresh(card);
-        HOLD(&books_lock);
+        HOLD(&usage_lock);
         FOR_EACH_POOL (pool, card)
             pool->freeing = 0;
     }
@@ -145,15 +146,15 @@ void pools_synchronized(void) {
 
 /* A trim may keep what was freed until the host has seen its stream get that far. */
 static void observe_frees(struct pool *pool) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     if (!pool->unobserved || (pool->queriers && pool->queried != pool->freeing_in))
         return;
     CUstream stream = pool->queried = pool->freeing_in;
     uint64_t frees = pool->frees;
     pool->queriers++;
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     bool finished = !stream_is_capturing(stream) && DRIVER(cuStreamQuery, stream) == CUDA_SUCCESS;
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     pool->queriers--;
     pool->unobserved &= !finished || pool->frees != frees;
 }
@@ -165,13 +166,13 @@ void pools_trim(int card) {
             continue;
         observe_frees(pool);
         DRIVER(cuMemPoolTrimTo, pool->handle, 0);
-        refresh(pool, (struct claim){0});
+        refresh(pool, (struct draw){0});
         end_visit_to(pool);
     }
 }
 
 void pools_leave_streams(int card) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     FOR_EACH_POOL (pool, card) {
         pool->unobserved = false;
         wait_until_none(&pool->queriers);
@@ -189,7 +190,7 @@ void pools_leave_stream(CUstream stream) {
     if (context_to_charge(stream, &context) || !pools[context->card])
         return;
     int card = context->card;
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     FOR_EACH_POOL (pool, card) {
         pool->unobserved &= pool->freeing_in != stream;
         if (pool->queried == stream)
@@ -204,27 +205,27 @@ static bool freed_elsewhere(const struct pool_request *request) {
 }
 
 /* Idle bytes may be in pieces, or freed on another stream, so count on none if there is room. */
-static bool claim_growth(struct pool_request *request) {
-    HOLD(&books_lock);
+static bool draw_growth(struct pool_request *request) {
+    HOLD(&usage_lock);
     request->pool->allocations++;
-    return reserve_claim(&request->pool->reserve, request->size, 0, &request->claim);
+    return reserve_draw(&request->pool->reserve, request->size, 0, &request->draw);
 }
 
-static bool claim_idle_bytes(void *argument) {
+static bool draw_idle_bytes(void *argument) {
     struct pool_request *request = argument;
     struct pool *pool = request->pool;
     struct reserve *reserve = &pool->reserve;
-    refresh(pool, (struct claim){0});
-    pthread_mutex_lock(&books_lock);
-    uint64_t ended_claims = reserve->ever_claimed - reserve->claimed;
-    pthread_mutex_unlock(&books_lock);
+    refresh(pool, (struct draw){0});
+    pthread_mutex_lock(&usage_lock);
+    uint64_t ended_claims = reserve->ever_drawn - reserve->drawn;
+    pthread_mutex_unlock(&usage_lock);
     int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     /* `used` may miss any allocation that had not ended before it was read. */
-    int64_t others = as_bytes(reserve->ever_claimed - ended_claims);
+    int64_t others = as_bytes(reserve->ever_drawn - ended_claims);
     int64_t idle = used < 0 ? 0 : reserve->size + reserve->ahead - used;
     bool elsewhere = freed_elsewhere(request);
-    if (reserve_claim(reserve, request->size, elsewhere ? 0 : idle - others, &request->claim))
+    if (reserve_draw(reserve, request->size, elsewhere ? 0 : idle - others, &request->draw))
         return true;
     /* A driver that is out of memory would make this stream wait for the other's free. So do we. */
     int64_t room = card_cap(pool->card) - tenant_used(pool->card);
@@ -233,10 +234,10 @@ static bool claim_idle_bytes(void *argument) {
     return false;
 }
 
-static bool claim_at_the_cap(struct pool_request *request) {
+static bool draw_at_the_cap(struct pool_request *request) {
     int64_t deadline = clock_now() + RESERVE_PATIENCE * MILLISECOND;
-    while (!claim_idle_bytes(request) &&
-           !cap_make_room(request->pool->card, request->size, claim_idle_bytes, request)) {
+    while (!draw_idle_bytes(request) &&
+           !cap_make_room(request->pool->card, request->size, draw_idle_bytes, request)) {
         if (!request->may_fit_soon || clock_now() > deadline)
             return false;
         sleep_for(MILLISECOND);
@@ -256,7 +257,7 @@ CUresult pools_begin_allocation(struct pool_request *request, CUmemoryPool handl
         TRY(DRIVER(cuDeviceGetDefaultMemPool, &handle, context->device));
     TRY(learn(handle, context->card));
     request->pool = find(handle);
-    if (!request->pool || claim_growth(request) || claim_at_the_cap(request))
+    if (!request->pool || draw_growth(request) || draw_at_the_cap(request))
         return CUDA_SUCCESS;
     pools_freed(request->pool);
     return cap_refuse(request->pool->card, request->size);
@@ -268,12 +269,12 @@ CUresult pools_end_allocation(const struct pool_request *request, CUresult resul
     if (!pool)
         return result;
     /* The pool may have shrunk unseen, been measured so, and now have grown back. */
-    pthread_mutex_lock(&books_lock);
-    books_doubt(pool->card, request->claim.bytes);
+    pthread_mutex_lock(&usage_lock);
+    usage_doubt(pool->card, request->draw.bytes);
     int64_t before = pool->reserve.size;
-    pthread_mutex_unlock(&books_lock);
-    struct claim claim = {request->claim.bytes, result ? 0 : request->claim.reserved};
-    bool unreserved = refresh(pool, claim) || !claim.reserved;
+    pthread_mutex_unlock(&usage_lock);
+    struct draw draw = {request->draw.bytes, result ? 0 : request->draw.reserved};
+    bool unreserved = refresh(pool, draw) || !draw.reserved;
     if (!result && unreserved && !cap_holds(pool->card)) {
         /* The driver releases the growth once the stream gets here. Until then it stays charged. */
         DRIVER(cuMemFreeAsync, *address, request->stream);
@@ -284,7 +285,7 @@ CUresult pools_end_allocation(const struct pool_request *request, CUresult resul
         pools_freed(pool);
         return result;
     }
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     if (pool->reserve.size == before)
         pool->freeing = most(pool->freeing - request->size, 0);
     linear_track_pooled(*address, request->size, pool);
@@ -293,7 +294,7 @@ CUresult pools_end_allocation(const struct pool_request *request, CUresult resul
 
 void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
     int card = card_of_stream(stream);
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     pool->freers = pool->freers > 1 || (pool->freers && pool->freeing_in != stream) ? 2 : 1;
     pool->freeing = least(pool->freeing + size, pool->reserve.size);
     pool->freeing_in = stream;
@@ -303,7 +304,7 @@ void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
 }
 
 void pools_freed(struct pool *pool) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     pool->allocations--;
     drop_if_gone(pool);
 }
@@ -354,16 +355,16 @@ CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t keep) {
 
 /* The entry goes first: once the driver has freed the handle, another thread may get it. */
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
-    HOLD(&books_lock);
+    HOLD(&usage_lock);
     struct entry known = table_take(&by_handle, (uintptr_t)handle);
     struct pool *pool = known.owner;
     if (pool) {
         pool->closed = true;
         wait_until_none(&pool->visitors);
     }
-    pthread_mutex_unlock(&books_lock);
+    pthread_mutex_unlock(&usage_lock);
     CUresult result = DRIVER(cuMemPoolDestroy, handle);
-    pthread_mutex_lock(&books_lock);
+    pthread_mutex_lock(&usage_lock);
     if (result)
         table_put(&by_handle, known);
     if (pool) {

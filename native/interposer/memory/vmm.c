@@ -1,8 +1,9 @@
 /* Virtual memory management. Memory is charged to its creator, on the card that it names, until its
  * references, its mappings and its exported descriptors are all gone. */
+#include "core/activity.h"
 #include "exports.h"
 #include "memory.h"
-#include "monitor.h"
+#include "report/monitor.h"
 #include <stdlib.h>
 
 /* No valid unmap is longer, and we walk the range before the driver has judged it. */
@@ -30,7 +31,7 @@ static struct table mappings; /* by address */
 static struct memory *orphans;
 static int64_t sweep_at; /* the monitor thread's */
 
-void vmm_after_fork(void) {
+static void after_fork(void) {
     pthread_mutex_init(&lock, NULL);
     handles = mappings = (struct table){0};
     orphans = NULL;
@@ -77,16 +78,16 @@ static void refund(struct memory *memory) {
     if (memory->lent)
         hidden_release_lent(memory->card, memory->bytes);
     else
-        cap_settle(memory->card, 0, -memory->bytes);
+        cap_commit(memory->card, 0, -memory->bytes);
     free(memory);
 }
 
-/* The kernel driver files an exported object under a client of its own, so NVML's figure for the
+/* The kernel driver files an exported object under a client of its own, so NVML's reading for the
  * process may leave an orphan out. That must not pass for a refund. */
 static void count_orphan(const struct memory *memory, int change) {
-    HOLD(&books_lock);
-    books_count_managed(memory->card, change * memory->bytes);
-    books_settle(memory->card, 0, 0);
+    HOLD(&usage_lock);
+    usage_count_managed(memory->card, change * memory->bytes);
+    usage_commit(memory->card, 0, 0);
 }
 
 /* Ends a hold. The caller holds the lock. */
@@ -101,7 +102,7 @@ static void let_go(struct memory *memory) {
     memory->next = orphans;
     orphans = memory;
     count_orphan(memory, 1);
-    monitor_wake();
+    activity_wake();
 }
 
 void vmm_lend(CUmemGenericAllocationHandle handle) {
@@ -125,14 +126,16 @@ void vmm_sweep_exports(void) {
     }
 }
 
-int64_t vmm_watch_exports(int64_t now) {
+static void watch_exports(int64_t now, int64_t *next) {
     if (now >= sweep_at) {
         vmm_sweep_exports();
         sweep_at = now + SWEEP_PERIOD;
     }
     HOLD(&lock);
-    return orphans ? sweep_at : NEVER;
+    *next = least(*next, orphans ? sweep_at : NEVER);
 }
+
+LISTENER(.tick = watch_exports, .after_fork = after_fork);
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
@@ -145,7 +148,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     if (!cap_reserve(card, bytes))
         return cap_refuse(card, bytes);
     CUresult result = DRIVER(cuMemCreate, handle, size, properties, flags);
-    cap_settle(card, bytes, result ? 0 : bytes);
+    cap_commit(card, bytes, result ? 0 : bytes);
     struct memory *memory = result ? NULL : malloc(sizeof *memory);
     if (memory) {
         *memory = (struct memory){.card = card, .bytes = bytes};

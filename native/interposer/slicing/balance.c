@@ -43,7 +43,7 @@ void balance_charge(int card, int64_t time, bool burst, int64_t now) {
     struct account account = balance_read(card);
     if (!time)
         return;
-    /* Credit earned while the work ran pays for it, however long that was. */
+    /* `now` as the bound on credit means no bound: all that was earned while the work ran pays. */
     if (burst)
         __atomic_add_fetch(&ledger->burst_rank, time, __ATOMIC_RELAXED);
     else

@@ -1,8 +1,8 @@
 /* A tenant's account on a card, as the ledger keeps it. Each balance is one word, moved by
  * compare-and-swap, so that no process can be left holding a lock. */
 #pragma once
+#include "core/tenant.h"
 #include "policy/policy.h"
-#include "tenant.h"
 
 bool is_sliced(int card);
 struct account balance_read(int card);

@@ -12,7 +12,8 @@ void bill_so_far(struct lane *lane, struct bracket *bracket, int64_t total, int6
 
 void bill_switches(struct lane *lane, int64_t holders_time, int64_t now) {
     int64_t owed = lane->switches_owed + switches_owed(&lane->situation.neighbours, holders_time);
-    /* Work is reported in lumps, and may be taken off before its time has been counted. */
+    /* Our own work's time is taken off this sum in lumps, sometimes before the same time has been
+     * added. So the sum may go a little below 0, and is carried over to the next call. */
     lane->switches_owed = clamp(owed, -LONGEST_SLICE, 0);
     if (owed <= 0)
         return;
@@ -31,7 +32,8 @@ void report_so_far(struct lane *lane, struct bracket *bracket, int64_t total) {
     lane->switches_owed -= switches_owed(&lane->situation.neighbours, more);
 }
 
-/* The stream can have stood empty only while the host was still adding to the bracket. */
+/* The most of a bracket's time that can have been no work of its own. Its stream can have stood
+ * empty only while the host was still adding launches to it. */
 static int64_t longest_gap(const struct lane *lane, const struct bracket *bracket,
                            int64_t started_at) {
     if (bracket->holds_waits)
@@ -39,7 +41,8 @@ static int64_t longest_gap(const struct lane *lane, const struct bracket *bracke
     if (bracket->gate == GATED)
         return 0;
     int64_t queued_at = bracket->closed_at;
-    /* A launch can also block while its kernel runs, so only loading explains a slow one. */
+    /* A launch call that returns late may have waited for its own kernel, which is no gap. Only
+     * a function's first launch, which loads it, is believed to have queued its work late. */
     if (bracket->is_sample && (bracket->first.known != NEW_FUNCTION || lane->launches_block))
         queued_at = least(queued_at, bracket->called_at + LATENCY);
     return clamp(queued_at + LATENCY - started_at, 0, most(queued_at - bracket->opened_at, 0));

@@ -1,6 +1,6 @@
 /* Opening and closing brackets, and the queues that hold them. */
+#include "core/contexts.h"
 #include "lane.h"
-#include "memory/contexts.h"
 
 #define BATCH_LAUNCHES 256
 /* With less work than this ahead of it, a launch may find the card idle. */
@@ -179,7 +179,9 @@ void bracket_close(struct lane *lane, struct queue *queue, struct bracket *brack
     } else if (queue->stream != CU_STREAM_PER_THREAD) {
         IN_CONTEXT(queue->context->handle);
         bracket->end = timer_record(queue->context, queue->stream);
-    } else { /* it is charged its prediction unchecked, so this must not become the rule */
+    } else {
+        /* With no end event, the batch is charged its prediction and nothing checks that. So the
+         * next launches are timed singly, or a program could go on underpaying for ever. */
         lane->sampling.owed = most(lane->sampling.owed, SINGLES_AFTER_LOST_BATCH);
     }
     if (bracket->gate == GATED)

@@ -3,7 +3,7 @@
  * A function's length depends on its arguments, which we cannot read. Its grid and the launch
  * before it tell most of its uses apart, so a launch is known by a hash of the three. */
 #pragma once
-#include "basics.h"
+#include "core/basics.h"
 #include <stddef.h>
 
 #define COST_SET_BITS 12
@@ -40,7 +40,7 @@ static inline struct cost *cost_find(uint64_t key) {
     return NULL;
 }
 
-static inline bool cost_is_settled(const struct cost *cost) {
+static inline bool cost_is_stable(const struct cost *cost) {
     return cost && PEEK(cost->samples) >= 0;
 }
 

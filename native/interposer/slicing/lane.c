@@ -1,6 +1,6 @@
 /* The lanes, and the thread that looks after each while the program launches nothing. */
 #include "lane.h"
-#include "memory/contexts.h"
+#include "core/contexts.h"
 #include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -24,7 +24,7 @@ static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
 
 static void lane_init(struct lane *lane, int card) {
     pthread_mutex_init(&lane->lock, NULL);
-    monotonic_condition_init(&lane->poller_bell);
+    monotonic_condition_init(&lane->poller_wakeup);
     lane->card = card;
     const char *blocking = getenv("CUDA_LAUNCH_BLOCKING");
     lane->launches_block = blocking && *blocking && *blocking != '0';
@@ -105,21 +105,21 @@ void lane_look(struct lane *lane, int64_t now) {
 
 void lane_publish(struct lane *lane) {
     const struct situation *s = &lane->situation;
-    struct vcuda_turn_slot claim = {0};
+    struct vcuda_turn_slot status = {0};
     if (uses_page(lane, s->now))
-        claim = policy_claim(&lane->policy, s);
+        status = policy_status(&lane->policy, s);
     uint16_t before = lane->published;
-    lane->published = claim.state;
-    if (claim.state & VCUDA_TURN_HOLDING)
-        claim.state |= switch_cost_bits(&lane->switch_cost);
-    claim.brief_ns = lane->used;
-    lease_publish(&lane->lease, claim, s->now + s->backlog.left, s->now);
+    lane->published = status.state;
+    if (status.state & VCUDA_TURN_HOLDING)
+        status.state |= switch_cost_bits(&lane->switch_cost);
+    status.brief_ns = lane->used;
+    lease_publish(&lane->lease, status, s->now + s->backlog.left, s->now);
     /* Whoever is next may be asleep because of what we have just withdrawn. */
-    if (before & ~claim.state & (VCUDA_TURN_HOLDING | VCUDA_TURN_WAITING | VCUDA_TURN_STARVED) &&
+    if (before & ~status.state & (VCUDA_TURN_HOLDING | VCUDA_TURN_WAITING | VCUDA_TURN_STARVED) &&
         !policy_holds_turn(&lane->policy)) {
         lane_look(lane, s->now);
         if (!s->neighbours.holder.state && s->neighbours.rival.state)
-            turn_page_ring(&lane->lease.page, s->neighbours.rival_slot);
+            turn_page_wake(&lane->lease.page, s->neighbours.rival_slot);
     }
 }
 
@@ -199,7 +199,7 @@ static int64_t next_poll(const struct lane *lane, int64_t now) {
     if (holds && !s->backlog.moving)
         return most(s->backlog.idle_since, now - IDLE / 2) +
                (s->neighbours.rival.state ? IDLE : POLL_PERIOD);
-    if (s->backlog.moving && !batching) /* a program that waits for its work settles it itself */
+    if (s->backlog.moving && !batching) /* a program that waits for its work also bills it */
         return now + least(time_to_drain(lane, now) + IDLE, holds ? LONGEST_NAP : POLL_PERIOD);
     if (s->backlog.on_card && !s->backlog.moving && !batching)
         return now + STUCK_POLL_PERIOD;
@@ -209,14 +209,14 @@ static int64_t next_poll(const struct lane *lane, int64_t now) {
 }
 
 /* While the program is launching, the poller stays out of the driver, whose locks it would take
- * from the program. It only ends batches that are old, or were admitted before a call for quiet,
+ * from the program. It only ends batches that are old, or were let go before a call for quiet,
  * and the program's next launch does the rest. */
 static bool program_is_launching(struct lane *lane, int64_t now) {
     uint16_t holder = lane->situation.neighbours.holder.state;
     bool launching = false;
     lane_look(lane, now);
-    bool newly_quiet =
-        lane->situation.neighbours.holder.state & ~holder & (VCUDA_TURN_QUIET | VCUDA_TURN_INSISTS);
+    bool newly_quiet = lane->situation.neighbours.holder.state & ~holder &
+                       (VCUDA_TURN_QUIET | VCUDA_TURN_QUIET_ALL);
     FOR_EACH_QUEUE (queue, lane) {
         batch_count(lane, queue, now);
         const struct bracket *batch = open_batch_of(queue);
@@ -245,7 +245,7 @@ static void *poll_lane(void *argument) {
         }
         lane_publish(lane);
         lane->poller_due = next_poll(lane, now);
-        condition_wait_until(&lane->poller_bell, &lane->lock, lane->poller_due);
+        condition_wait_until(&lane->poller_wakeup, &lane->lock, lane->poller_due);
     }
     return NULL;
 }
@@ -259,6 +259,6 @@ void lane_watch(struct lane *lane, int64_t now) {
     } else if (due <
                lane->poller_due - (lane->situation.neighbours.rival.state ? IDLE : LONGEST_NAP)) {
         lane->poller_due = due;
-        pthread_cond_signal(&lane->poller_bell);
+        pthread_cond_signal(&lane->poller_wakeup);
     }
 }

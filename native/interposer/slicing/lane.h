@@ -1,6 +1,6 @@
 /* A lane is this process's use of one sliced card. Its lock guards all that is declared here.
  *
- *   admission.c   holds a launch back for as long as the policy says
+ *   throttle.c    holds a launch back for as long as the policy says
  *   brackets.c    puts events around launches, and debits their predicted time
  *   progress.c    watches the brackets finish, and sums up what has not
  *   billing.c     charges a finished bracket what it took, and learns from it
@@ -32,8 +32,14 @@ struct launch {
     bool forced; /* it goes out of turn, because earlier work seems to be waiting for it */
 };
 
-/* A bracket is OPEN from its first event to its last. Only the last of a queue can be an open
- * batch. A single is open during its launch alone. */
+/* Two events, and the launches between them. It is `open` until its last event is recorded.
+ *
+ *   BATCH   takes launches while it is open. Only the last bracket of a queue can be an open batch.
+ *           It is never GATED. It is a sample only if it was a timed section of one launch.
+ *   SINGLE  has one launch, and is open only during that call. It is always a sample, and never
+ *           `holds_waits`. Only a SINGLE is GATED, and only one that was gated is `crowded`.
+ *
+ * A SPOILT bracket is charged, but teaches nothing: its gate or its launch failed. */
 struct bracket {
     enum { BATCH, SINGLE } kind;
     bool open;
@@ -84,7 +90,7 @@ struct lane {
     struct situation situation;
     struct policy policy;
     struct lease lease;
-    uint16_t published;   /* the state of the last claim */
+    uint16_t published;   /* the state of the last status */
     int64_t looked_at;    /* at the turn page */
     int64_t disturbed_at; /* the last time at which a neighbour can have had work on the card */
     struct overlap overlap;
@@ -107,7 +113,7 @@ struct lane {
         uint64_t chance;
     } sampling;
 
-    pthread_cond_t poller_bell;
+    pthread_cond_t poller_wakeup;
     int64_t poller_due; /* 0 if there is no poller */
     int64_t next_end;   /* predicted, of any queue's head */
     struct context *poller_context;
@@ -173,15 +179,15 @@ void lane_watch(struct lane *lane, int64_t now);
 
 /* slicer.c */
 extern atomic_int captures; /* in progress */
-struct admission slicer_enter(struct launch launch);
+struct permit slicer_enter(struct launch launch);
 
 /* sections.c */
 /* Whether the launch is inside a timed section, where it may be neither held back nor timed. */
-bool section_admits(const struct launch *launch);
+bool section_covers(const struct launch *launch);
 void sections_after_fork(void);
 
-/* admission.c: waits, with the lock released, until the launch may go ahead. */
-void admission_wait(struct lane *lane, struct launch *launch);
+/* throttle.c: waits, with the lock released, until the launch may go ahead. */
+void throttle_wait(struct lane *lane, struct launch *launch);
 
 /* sampling.c */
 bool sampling_wants(const struct lane *lane, const struct launch *launch, int64_t now);
@@ -208,14 +214,15 @@ void batches_close_entangled(struct lane *lane, CUstream stream, int64_t now);
 /* progress.c */
 void progress_collect(struct lane *lane, int64_t now);
 void progress_survey(struct lane *lane, int64_t now);
-/* Settles the queue's brackets as they stand. */
+/* Charges the queue's brackets as they stand, and drops them. */
 void progress_abandon(struct lane *lane, struct queue *queue, int64_t now);
 
 /* billing.c */
 void bill_so_far(struct lane *lane, struct bracket *bracket, int64_t total, int64_t now);
 /* Tells the holder, through the running total, of work that runs without the turn. */
 void report_so_far(struct lane *lane, struct bracket *bracket, int64_t total);
-/* For the switches to and from a holder, in so much time that was neither ours nor another's. */
+/* A process without the turn pays for the switches between it and the holder. `holders_time` is
+ * how long it shared the card with the holder, less what other such processes used. */
 void bill_switches(struct lane *lane, int64_t holders_time, int64_t now);
 /* For a finished head. Returns when its work ended. */
 int64_t bill_finished(struct lane *lane, struct queue *queue, int64_t now);

@@ -11,20 +11,21 @@ void lease_init(struct lease *lease, int card) {
     turn_page_open(&lease->page, card);
 }
 
-/* A waiter's claim is its own to renew. */
-static bool is_leased(const struct vcuda_turn_slot *claim) {
-    return claim->state && !(claim->state & VCUDA_TURN_WAITING);
+/* The keeper renews any status but a waiter's. The waiting thread renews that each time it wakes.
+ */
+static bool is_leased(const struct vcuda_turn_slot *status) {
+    return status->state && !(status->state & VCUDA_TURN_WAITING);
 }
 
-static void write_claim(struct lease *lease, struct vcuda_turn_slot claim, int64_t now) {
-    if (is_leased(&claim)) {
-        claim.expires_at = least(now, lease->work_ends) + LEASE;
-        if (claim.state == lease->claim.state &&
-            claim.expires_at < lease->claim.expires_at + RENEWAL)
-            claim.expires_at = lease->claim.expires_at;
+static void write_status(struct lease *lease, struct vcuda_turn_slot status, int64_t now) {
+    if (is_leased(&status)) {
+        status.expires_at = least(now, lease->work_ends) + LEASE;
+        if (status.state == lease->status.state &&
+            status.expires_at < lease->status.expires_at + RENEWAL)
+            status.expires_at = lease->status.expires_at;
     }
-    if (memcmp(&claim, &lease->claim, sizeof claim) != 0)
-        turn_page_write(&lease->page, lease->claim = claim);
+    if (memcmp(&status, &lease->status, sizeof status) != 0)
+        turn_page_write(&lease->page, lease->status = status);
 }
 
 static bool open_gate(struct gate *gate) {
@@ -42,7 +43,7 @@ static void *keep(void *argument) {
         int64_t now = clock_now();
         if (now - lease->gate.closed_at >= RENEWAL)
             open_gate(&lease->gate);
-        write_claim(lease, lease->claim, now);
+        write_status(lease, lease->status, now);
         bool needed = now - most(lease->work_ends, lease->gate.closed_at) < KEEPER_LINGERS;
         lease->keeper = needed || lease->gate.word ? KEEPER_AWAKE : KEEPER_ASLEEP;
         condition_wait_until(&lease->needed, &lease->lock,
@@ -60,14 +61,14 @@ static bool wake_keeper(struct lease *lease) {
     return true;
 }
 
-void lease_publish(struct lease *lease, struct vcuda_turn_slot claim, int64_t work_ends,
+void lease_publish(struct lease *lease, struct vcuda_turn_slot status, int64_t work_ends,
                    int64_t now) {
     HOLD(&lease->lock);
-    if (is_leased(&claim)) {
+    if (is_leased(&status)) {
         lease->work_ends = work_ends;
         wake_keeper(lease);
     }
-    write_claim(lease, claim, now);
+    write_status(lease, status, now);
 }
 
 bool lease_guard_gate(struct lease *lease, struct gate gate) {

@@ -1,4 +1,4 @@
-/* This process's claim on the turn page, and a thread that keeps it alive.
+/* This process's status on the turn page, and a thread that keeps it alive.
  *
  * The thread never calls the driver and never takes the lane's lock, either of which a slow call
  * elsewhere in the program can hold up for long. For the same reason it guards the gate. */
@@ -10,8 +10,8 @@ struct lease {
     pthread_mutex_t lock;
     pthread_cond_t needed;
     enum { NO_KEEPER, KEEPER_ASLEEP, KEEPER_AWAKE } keeper;
-    struct vcuda_turn_slot claim; /* as last written */
-    int64_t work_ends;            /* the claim lapses a lease after this, whatever else happens */
+    struct vcuda_turn_slot status; /* as last written */
+    int64_t work_ends;             /* the status lapses a lease after this, whatever else happens */
     struct gate {
         uint32_t *word; /* NULL while no stream is held */
         uint32_t opens_at;
@@ -21,8 +21,8 @@ struct lease {
 };
 
 void lease_init(struct lease *lease, int card);
-/* Writes the claim if it has changed or is due for renewal. */
-void lease_publish(struct lease *lease, struct vcuda_turn_slot claim, int64_t work_ends,
+/* Writes the status if it has changed or is due for renewal. */
+void lease_publish(struct lease *lease, struct vcuda_turn_slot status, int64_t work_ends,
                    int64_t now);
 /* A stream is about to wait for the gate's word. If the launch behind it blocks, which would be a
  * deadlock, the keeper opens the gate. False if it cannot guard this one. */

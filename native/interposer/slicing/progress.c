@@ -5,7 +5,7 @@
 #define QUIET_BATCH MILLISECOND
 #define LONGEST_PATIENCE SECOND
 
-static void settle_head(struct lane *lane, struct queue *queue, int64_t now) {
+static void retire_head(struct lane *lane, struct queue *queue, int64_t now) {
     struct bracket *bracket = queue->head;
     int64_t ended_at = bill_finished(lane, queue, now);
     if (queue->progress.state <= OVERDUE)
@@ -27,7 +27,7 @@ void progress_abandon(struct lane *lane, struct queue *queue, int64_t now) {
         if (queue->head->open && queue->head->gate == GATED)
             lease_open_gate(&lane->lease);
         queue->head->predicted = most(queue->head->predicted, queue->head->debited);
-        settle_head(lane, queue, now);
+        retire_head(lane, queue, now);
     }
 }
 
@@ -95,14 +95,14 @@ void progress_collect(struct lane *lane, int64_t now) {
         if (batch && now - batch->launched_at >= (hurry ? IDLE : QUIET_BATCH))
             batch_close(lane, queue, now);
         while (queue->head && head_has_finished(queue, now))
-            settle_head(lane, queue, now);
+            retire_head(lane, queue, now);
         if (queue->head)
             follow_head(lane, queue, now);
     }
 }
 
-/* What stands in a queue that does not move may be waiting for a launch that we hold back. So it
- * leaves the window at the speed at which it would have run. */
+/* A queue that does not move may be waiting for a launch that we hold back, and would then fill
+ * the window for ever. So its weight shrinks as fast as if its work were running. */
 static int64_t weight_standing_still(const struct queue *queue, int64_t now) {
     int64_t end = 0;
     for (const struct bracket *bracket = queue->head; bracket; bracket = bracket->next)
@@ -110,7 +110,8 @@ static int64_t weight_standing_still(const struct queue *queue, int64_t now) {
     return most(end - now, 0);
 }
 
-/* The holder needs to hear of work while it runs. It has had at least its part of the time. */
+/* The holder of the turn deducts our work from its own, so it must hear of ours before that ends.
+ * The driver divides time evenly, so ours has run for at least its even part of what has passed. */
 static void report_progress(struct lane *lane, const struct queue *queue, int64_t passed) {
     int64_t ran = passed / (1 + neighbours_on_card(&lane->situation.neighbours));
     for (struct bracket *bracket = queue->head; bracket && ran > 0; bracket = bracket->next) {

@@ -1,9 +1,9 @@
 /* Timed sections: the launches between two of the program's own timing events.
  *
- * Autotuners choose kernels by such timings. So a section is admitted as a whole before its first
+ * Autotuners choose kernels by such timings. So a section is let go as a whole before its first
  * event, and neither a wait nor an event of ours falls inside it. */
+#include "core/table.h"
 #include "lane.h"
-#include "memory/table.h"
 
 /* Some programs time whole steps, or record events that they never read. So a section ends after
  * this much work, or after so many launches beyond its first full batch: fewer, if their lengths
@@ -71,7 +71,7 @@ void slicer_section_ended(void) {
     lane_watch(lane, now);
 }
 
-bool section_admits(const struct launch *launch) {
+bool section_covers(const struct launch *launch) {
     /* XLA's timer first launches a kernel of one thread, which spins until the host has queued the
      * candidate behind it. Holding that back would stall both, until the kernel's timeout. */
     bool starts_section = !launch->names.in_sequence;

@@ -1,6 +1,7 @@
 /* What the hooks call. */
+#include "core/contexts.h"
+#include "core/process.h"
 #include "lane.h"
-#include "memory/contexts.h"
 
 /* An untimed kernel could be of any length. At this weight, three may be in flight. */
 #define NEW_FUNCTION_WEIGHT (1250 * MICROSECOND)
@@ -15,7 +16,7 @@ static void predict(struct launch *launch) {
     if (!launch->names.in_sequence)
         return;
     const struct cost *cost = cost_find(launch->names.in_sequence);
-    launch->known = cost_is_settled(cost) ? TIMED : cost ? ROUGHLY_TIMED : NEW_SEQUENCE;
+    launch->known = cost_is_stable(cost) ? TIMED : cost ? ROUGHLY_TIMED : NEW_SEQUENCE;
     if (!cost && !(cost = cost_find(launch->names.shaped)))
         launch->known = (cost = cost_find(launch->names.function)) ? NEW_SHAPE : NEW_FUNCTION;
     launch->typical = cost ? PEEK(cost->typical) : 0;
@@ -28,7 +29,7 @@ static bool needs_own_bracket(const struct launch *launch) {
     return launch->known == NEW_FUNCTION || !launch->may_batch || launch->forced || captures;
 }
 
-/* The open batch has been admitted already, so joining it needs no decision. */
+/* The policy let the open batch go as a whole, so joining it needs no decision. */
 static bool joins(struct lane *lane, struct queue *queue, const struct launch *launch,
                   bool in_section, int64_t now) {
     if (!queue || !open_batch_of(queue) || needs_own_bracket(launch))
@@ -43,22 +44,22 @@ static bool joins(struct lane *lane, struct queue *queue, const struct launch *l
     return true;
 }
 
-static struct admission enter_lane(struct lane *lane, struct launch *launch) {
+static struct permit enter_lane(struct lane *lane, struct launch *launch) {
     ENTER_LANE(lane);
     int64_t now = clock_now();
     predict(launch);
-    bool in_section = section_admits(launch);
+    bool in_section = section_covers(launch);
     struct queue *queue = queue_find(lane, queue_id(launch->stream));
     if (joins(lane, queue, launch, in_section, now))
-        return (struct admission){0};
+        return (struct permit){0};
     batch_close(lane, queue, now);
     if (in_section)
         lane_update(lane, now);
     else
-        admission_wait(lane, launch);
+        throttle_wait(lane, launch);
+    /* While we waited, another thread may have destroyed the context or begun to exit. */
     if (!launch->context->handle || lane->stopped)
-        return (struct admission){
-            0}; /* another thread has destroyed it, or is ending the process */
+        return (struct permit){0};
 
     now = clock_now();
     predict(launch); /* it may have been timed meanwhile */
@@ -71,28 +72,28 @@ static struct admission enter_lane(struct lane *lane, struct launch *launch) {
     if (single)
         sampling_taken(lane, launch, now);
     else if (!launch->names.in_sequence && captures)
-        return (struct admission){0};
+        return (struct permit){0};
     else if (!launch->names.in_sequence)
         launcher.section_ends_batch = sampled;
     struct bracket *bracket = bracket_open(lane, queue, launch, single);
     lane_watch(lane, clock_now());
     launcher.tally = bracket ? &queue->tally : NULL;
     if (!bracket || !single)
-        return (struct admission){0};
-    return (struct admission){.single = bracket, .serial = bracket->serial, .card = lane->card};
+        return (struct permit){0};
+    return (struct permit){.single = bracket, .serial = bracket->serial, .card = lane->card};
 }
 
-struct admission slicer_enter(struct launch launch) {
+struct permit slicer_enter(struct launch launch) {
     if (launcher.in_lane || stream_is_capturing(launch.stream))
-        return (struct admission){0};
+        return (struct permit){0};
     CUresult found = context_of_stream(launch.stream, &launch.context);
     if (found) /* other errors are the driver's to report */
-        return (struct admission){.refusal = found == CUDA_ERROR_NOT_PERMITTED ? found : 0};
+        return (struct permit){.refusal = found == CUDA_ERROR_NOT_PERMITTED ? found : 0};
     if (!is_sliced(launch.context->card))
-        return (struct admission){0};
+        return (struct permit){0};
     struct lane *lane = lane_of(launch.context->card);
     if (!lane)
-        return (struct admission){.refusal = CUDA_ERROR_OUT_OF_MEMORY};
+        return (struct permit){.refusal = CUDA_ERROR_OUT_OF_MEMORY};
     if (!launch.stream || launch.stream == CU_STREAM_PER_THREAD)
         launcher.context = launch.context->handle;
     launcher.tally = NULL;
@@ -101,32 +102,33 @@ struct admission slicer_enter(struct launch launch) {
     return enter_lane(lane, &launch);
 }
 
-struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
-                                     bool may_batch) {
+struct permit slicer_before_launch_slowly(CUstream stream, const void *what, uint64_t shape,
+                                          bool may_batch) {
     uint64_t shaped = cost_key((uintptr_t)what, shape);
     const struct names names = {cost_key(shaped, launcher.shaped), shaped,
                                 cost_key((uintptr_t)what, UINT64_MAX), shape, launcher.shape};
     launcher.shaped = shaped;
     launcher.shape = shape;
-    /* The thread may only have changed streams. After a wait the lane needs to know the time. */
+    /* If the thread has only changed streams, the launch can join that stream's batch. But the
+     * first launch after a wait for the card enters the lane, which must learn of the pause. */
     struct queue *queue = launcher.lane ? queue_find(launcher.lane, queue_id(stream)) : NULL;
     if (queue && may_batch && !launcher.has_waited &&
         tally_join(&queue->tally, names.in_sequence)) {
         launcher.tally = &queue->tally;
-        return (struct admission){0};
+        return (struct permit){0};
     }
     return slicer_enter((struct launch){.stream = stream, .names = names, .may_batch = may_batch});
 }
 
-void slicer_close_single(struct admission admission, CUresult result) {
+void slicer_close_single(struct permit permit, CUresult result) {
     int64_t now = clock_now();
-    struct bracket *bracket = admission.single;
-    struct lane *lane = lane_if_any(admission.card);
+    struct bracket *bracket = permit.single;
+    struct lane *lane = lane_if_any(permit.card);
     ENTER_LANE(lane);
     FOR_EACH_QUEUE (queue, lane) {
         for (struct bracket *each = queue->head; each; each = each->next) {
             /* It is not there if another thread has destroyed the context. */
-            if (each != bracket || bracket->serial != admission.serial)
+            if (each != bracket || bracket->serial != permit.serial)
                 continue;
             bracket_close(lane, queue, bracket, now);
             bracket->gate = result ? SPOILT : bracket->gate;
@@ -222,7 +224,8 @@ static bool has_moving_work(struct lane *lane, const struct context *context) {
     return false;
 }
 
-void slicer_leave_context(struct context *context) {
+/* Charges the context's work and destroys our events, which must not outlive it. */
+static void leave_context(struct context *context) {
     slicer_end_batch();
     struct lane *lane = lane_if_any(context->card);
     if (!lane || launcher.in_lane)
@@ -256,7 +259,7 @@ void slicer_capture_ended(void) {
     captures--;
 }
 
-void slicer_follow_quota(void) {
+static void follow_quota(void) {
     bool sliced = false;
     for (int card = 0; card < (int)tenant.quota.card_count; card++)
         sliced |= is_sliced(card);
@@ -264,7 +267,7 @@ void slicer_follow_quota(void) {
 }
 
 /* The poller must be out of the driver before the driver's own exit handlers run. */
-void slicer_stop(void) {
+static void stop(void) {
     FOR_EACH_LANE (lane) {
         lease_open_gate(&lane->lease);
         if (!lock_within(&lane->lock, SECOND))
@@ -276,10 +279,13 @@ void slicer_stop(void) {
     }
 }
 
-void slicer_after_fork(void) {
+static void after_fork(void) {
     launcher = (struct launcher){0};
     slicer_off = false; /* until the child has joined, and follows the quota itself */
     captures = 0;
     lanes_after_fork();
     sections_after_fork();
 }
+
+LISTENER(.quota_read = follow_quota, .context_switches = slicer_end_batch,
+         .context_ends = leave_context, .after_fork = after_fork, .exits = stop);

@@ -1,7 +1,7 @@
 /* Time slicing, as the hooks see it. docs/time-slicing.md explains the method.
  *
  * Work is timed in brackets: two events around one launch, or around a batch of short ones. A
- * launch that joins its stream's open batch costs a few loads and stores. Any other is admitted by
+ * launch that joins its stream's open batch costs a few loads and stores. Any other enters
  * its card's lane, which may hold it back.
  *
  *   window   how much work a process may have queued on the card
@@ -12,8 +12,9 @@
  *   quiet    a pause that the holder of the turn asks of its neighbours, to time its work alone
  *   section  the launches between two of the program's own timing events */
 #pragma once
+#include "core/activity.h"
+#include "core/tenant.h"
 #include "costs.h"
-#include "monitor.h"
 
 /* A batch is full at this weight, and a heavier launch has a bracket to itself. */
 #define BATCH_WEIGHT MILLISECOND
@@ -51,7 +52,8 @@ extern THREAD_LOCAL struct launcher {
 /* No card of the tenant is sliced. */
 extern bool slicer_off;
 
-struct admission {
+/* Leave to launch, or with `refusal` the error to return instead. */
+struct permit {
     struct bracket *single; /* to close after the launch */
     uint16_t serial, card;
     CUresult refusal;
@@ -84,35 +86,36 @@ static inline void tally_add(struct tally *tally, uint64_t key, int64_t typical,
 
 static inline bool tally_join(struct tally *tally, uint64_t key) {
     const struct cost *cost = cost_find(key);
-    if (!cost_is_settled(cost) || !tally_has_room(tally, PEEK(cost->weight)))
+    if (!cost_is_stable(cost) || !tally_has_room(tally, PEEK(cost->weight)))
         return false;
     tally_add(tally, key, PEEK(cost->typical), PEEK(cost->weight));
     return true;
 }
 
-struct admission slicer_admit_slowly(CUstream stream, const void *what, uint64_t shape,
-                                     bool may_batch);
-void slicer_close_single(struct admission admission, CUresult result);
+struct permit slicer_before_launch_slowly(CUstream stream, const void *what, uint64_t shape,
+                                          bool may_batch);
+void slicer_close_single(struct permit permit, CUresult result);
 
 /* Returns when the launch may go ahead. `stream` is as plain_stream gives it, and `what` is a
  * function, a graph, or NULL for a copy. */
-static inline struct admission slicer_admit(CUstream stream, const void *what, uint64_t shape) {
-    monitor_notice();
+static inline struct permit slicer_before_launch(CUstream stream, const void *what,
+                                                 uint64_t shape) {
+    activity_note();
     struct tally *tally = launcher.tally;
     uint64_t shaped = cost_key((uintptr_t)what, shape);
     if (tally && PEEK(tally->queue) == queue_id(stream) &&
         tally_join(tally, cost_key(shaped, launcher.shaped))) {
         launcher.shaped = shaped;
         launcher.shape = shape;
-        return (struct admission){0};
+        return (struct permit){0};
     }
-    return PEEK(slicer_off) ? (struct admission){0}
-                            : slicer_admit_slowly(stream, what, shape, true);
+    return PEEK(slicer_off) ? (struct permit){0}
+                            : slicer_before_launch_slowly(stream, what, shape, true);
 }
 
-static inline void slicer_launched(struct admission admission, CUresult result) {
-    if (admission.single)
-        slicer_close_single(admission, result);
+static inline void slicer_after_launch(struct permit permit, CUresult result) {
+    if (permit.single)
+        slicer_close_single(permit, result);
 }
 
 /* Another context is about to become current in this thread. */
@@ -130,12 +133,6 @@ bool slicer_event_comes(CUevent event, CUstream stream);
 void slicer_section_ended(void);
 
 void slicer_leave_stream(CUstream stream);
-/* Settles the context's work and destroys our events, which must not outlive it. */
-void slicer_leave_context(struct context *context);
 /* An event recorded in a stream that is being captured would become part of the graph. */
 void slicer_capture_begins(void);
 void slicer_capture_ended(void);
-
-void slicer_follow_quota(void);
-void slicer_stop(void);
-void slicer_after_fork(void);

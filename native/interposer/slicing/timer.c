@@ -1,5 +1,5 @@
 #include "timer.h"
-#include "memory/contexts.h"
+#include "core/contexts.h"
 #include <stdlib.h>
 
 #define CALIBRATIONS 8

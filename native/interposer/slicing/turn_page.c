@@ -8,21 +8,22 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define SLEEP_WITHOUT_BELL MILLISECOND
+#define SLEEP_WITHOUT_FUTEX MILLISECOND
 
 /* Raw system calls throughout, since libc's are cancellation points and the lane is locked. */
 void turn_page_open(struct turn_page *page, int card) {
     char path[PATH_MAX + 16];
     snprintf(path, sizeof path, "%s/" VCUDA_TURN_PREFIX "%d", tenant.shared, card);
     page->file = (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
-    page->slot = page->file < 0 ? -1 : claim_slot(page->file, VCUDA_MAX_TURN_SLOTS);
+    page->slot = page->file < 0 ? -1 : take_slot(page->file, VCUDA_MAX_TURN_SLOTS);
     if (page->slot < 0)
         return;
-    page->bells = mmap(NULL, sizeof page->slots, PROT_READ | PROT_WRITE, MAP_SHARED, page->file, 0);
-    if (page->bells == MAP_FAILED)
-        page->bells = NULL;
+    page->futexes =
+        mmap(NULL, sizeof page->slots, PROT_READ | PROT_WRITE, MAP_SHARED, page->file, 0);
+    if (page->futexes == MAP_FAILED)
+        page->futexes = NULL;
     else /* in a child, the mapping would keep our slot locked */
-        madvise(page->bells, sizeof page->slots, MADV_DONTFORK);
+        madvise(page->futexes, sizeof page->slots, MADV_DONTFORK);
 }
 
 static uint64_t checksum(const struct vcuda_turn_slot *slot) {
@@ -51,20 +52,20 @@ void turn_page_write(const struct turn_page *page, struct vcuda_turn_slot own) {
                 sizeof own - sizeof own.bell, page->slot * sizeof own + sizeof own.bell);
 }
 
-void turn_page_ring(const struct turn_page *page, int slot) {
-    if (page->bells)
-        syscall(SYS_futex, &page->bells[slot].bell, FUTEX_WAKE_OP, 1, 0, &page->bells[slot].bell,
-                FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0));
+void turn_page_wake(const struct turn_page *page, int slot) {
+    if (page->futexes)
+        syscall(SYS_futex, &page->futexes[slot].bell, FUTEX_WAKE_OP, 1, 0,
+                &page->futexes[slot].bell, FUTEX_OP(FUTEX_OP_ADD, 1, FUTEX_OP_CMP_EQ, 0));
 }
 
-uint32_t turn_page_bell(const struct turn_page *page) {
+uint32_t turn_page_futex(const struct turn_page *page) {
     return page->slot >= 0 && page->slot < page->count ? page->slots[page->slot].bell : 0;
 }
 
-void turn_page_sleep(const struct turn_page *page, uint32_t bell, int64_t duration) {
+void turn_page_sleep(const struct turn_page *page, uint32_t futex, int64_t duration) {
     struct timespec length = as_timespec(most(duration, 0));
-    if (!page->bells ||
-        (syscall(SYS_futex, &page->bells[page->slot].bell, FUTEX_WAIT, bell, &length, NULL, 0) &&
+    if (!page->futexes ||
+        (syscall(SYS_futex, &page->futexes[page->slot].bell, FUTEX_WAIT, futex, &length, NULL, 0) &&
          errno != EAGAIN && errno != ETIMEDOUT && errno != EINTR))
-        sleep_for(least(duration, SLEEP_WITHOUT_BELL));
+        sleep_for(least(duration, SLEEP_WITHOUT_FUTEX));
 }

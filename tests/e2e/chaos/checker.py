@@ -13,7 +13,7 @@ import yaml
 
 from tests.e2e.chaos import specs
 from tests.e2e.harness import PODS
-from vcuda.simulator import Model
+from vcuda.simulator.node import Model
 
 LOOK_SECONDS = 0.2
 WINDOW_NS = 4_000_000_000

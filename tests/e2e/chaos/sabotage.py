@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from manager.allocation import Allocator
-from manager.books import Books
-from manager.grants import Share
+from manager.core import node
+from manager.core.grants import Share
+from manager.core.node import NodeCore
+from manager.deviceplugin.allocation import Allocator
+from manager.deviceplugin.sync import PodSync
 from manager.main import main
-from manager.upkeep import Upkeep
 from tests.e2e.chaos.stage import STATE
-from vcuda.dialects import read_request
-from vcuda.errors import UserError
-from vcuda.simulator import Simulator
+from vcuda.common.errors import UserError
+from vcuda.simulator.node import Simulator
 
-sound_quota, sound_follow, sound_wire = Share.quota, Books.follow, Allocator._wire
+sound_quota, sound_grant, sound_prepare = Share.quota, NodeCore.grant, Allocator._prepare
+sound_misfit = node.misfit
 
 
 def next_card(card):
@@ -31,23 +32,28 @@ WRONG_QUOTAS = {
 
 def quota(share, *arguments):
     sound = sound_quota(share, *arguments)
-    spoil = WRONG_QUOTAS.get(share.container, lambda card: card)
+    spoil = WRONG_QUOTAS.get(share.request.name, lambda card: card)
     return replace(sound, cards=tuple(map(spoil, sound.cards)))
 
 
-def follow(books, pod, cards):
-    if pod.spec.containers[0].name != "first-card":
-        return sound_follow(books, pod, cards)
-    return books._grant(pod, read_request(pod), {"first-card": (0,)}, cards)
+def misfit(request, *arguments):
+    return None if request.containers[0].name == "first-card" else sound_misfit(request, *arguments)
 
 
-def wire(allocator, holding):
+def grant(core, owner, request, cards, choose, *arguments):
+    if request.containers[0].name == "first-card":
+        return sound_grant(core, owner, request, cards, lambda _: {"first-card": (0,)}, *arguments)
+    return sound_grant(core, owner, request, cards, choose, *arguments)
+
+
+def prepare(allocator, holding):
     if holding.container == "no-start":
         raise UserError("broken on purpose")
-    sound_wire(allocator, holding)
+    sound_prepare(allocator, holding)
 
 
 if __name__ == "__main__":
-    Share.quota, Books.follow, Allocator._wire = quota, follow, wire
-    Upkeep.clean = lambda upkeep: None
+    Share.quota, NodeCore.grant, Allocator._prepare = quota, grant, prepare
+    node.misfit = misfit
+    PodSync.clean = lambda sync: None
     main()

@@ -14,7 +14,7 @@ from tests.e2e.chaos.specs import CORE, GPU_MEM, MEMORY
 from tests.e2e.gpu_node import TENANT_IMAGE, GpuNode
 from tests.e2e.harness import NODE, Daemon
 from tests.waiting import wait_for
-from vcuda.simulator import Simulator
+from vcuda.simulator.node import Simulator
 
 CARDS = "4x16GiB"
 STATE = Path("/var/lib/vcuda-chaos")

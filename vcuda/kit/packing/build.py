@@ -9,9 +9,9 @@ from typing import Any
 
 import pynvml
 
-import native
 import vcuda
-from native._formats import ffi, lib
+from vcuda._formats import ffi, lib
+from vcuda.common.libraries import INTERPOSER, SIMULATED_CUDA, SIMULATED_NVML
 
 _HERE = Path(__file__).resolve().parent
 _SIGNED = ("int", "long", "short", "signed")
@@ -49,12 +49,12 @@ def _describe(kind: Any) -> Any:
 
 def build(output: Path) -> None:
     root = Path(vcuda.__file__).resolve().parents[1]
-    libraries = [native.INTERPOSER, native.SIMULATED_CUDA, native.SIMULATED_NVML]
-    sources = [*root.glob("vcuda/**/*.py"), root / "native" / "__init__.py"]
+    libraries = [INTERPOSER, SIMULATED_CUDA, SIMULATED_NVML]
+    sources = root.glob("vcuda/**/*.py")
     files = {str(path.relative_to(root)): path for path in sorted([*sources, *libraries])}
     files |= {
         "__main__.py": _HERE / "unpack.py",
-        "native/_formats.py": _HERE / "formats.py",
+        "vcuda/_formats.py": _HERE / "formats.py",
         "pynvml.py": Path(pynvml.__file__),  # its licence is at its top
     }
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def build(output: Path) -> None:
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for name, path in files.items():
                 archive.write(path, name)
-            archive.writestr("native/_formats.json", json.dumps(describe_formats()))
+            archive.writestr("vcuda/_formats.json", json.dumps(describe_formats()))
             archive.writestr("processor", platform.machine())
     output.chmod(0o755)
 

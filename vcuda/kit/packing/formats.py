@@ -1,4 +1,4 @@
-"""The kit's `native._formats`: as much of cffi as vcuda uses, made of ctypes.
+"""The kit's `vcuda._formats`: as much of cffi as vcuda uses, made of ctypes.
 
 The structs come from `_formats.json`, which `build.py` writes from the real module. A pointer to a
 struct is here the struct itself, as a view of the same memory. Any other pointer is an integer.

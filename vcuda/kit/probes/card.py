@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vcuda.cuda import NOT_READY, CudaError, Driver
+from vcuda.host.cuda import NOT_READY, CudaError, Driver
 from vcuda.workload import Spinner
 
 Action = Callable[[], None]

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from vcuda.common.sizes import MIB
 from vcuda.kit.probes import card as cards
 from vcuda.kit.probes.card import ONE_WARP, card, parameters, timed_ns, typical, widened
 from vcuda.kit.probes.kernels import unseen_ptx
 from vcuda.selftest import routes
-from vcuda.sizes import MIB
 
 # CUdevice_attribute
 _ATTRIBUTES = {

@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import native
-from vcuda.cuda import Driver
+from vcuda.common.libraries import INTERPOSER
+from vcuda.host.cuda import Driver
 from vcuda.kit.probes.kernels import BIG_GLOBAL_PTX, RUNTIME_SOURCE
 from vcuda.kit.server import Skipped
 
@@ -22,7 +22,7 @@ def _owner(address: int | None) -> tuple[bool, str]:
     """Whether an address is the library's, and the name of the export there, if any."""
     found = (ctypes.c_char_p * 4)()  # Dl_info: file, base, symbol, address
     ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
-    return native.INTERPOSER.name.encode() in (found[0] or b""), (found[2] or b"").decode()
+    return INTERPOSER.name.encode() in (found[0] or b""), (found[2] or b"").decode()
 
 
 def look_ups() -> dict[str, object]:
@@ -33,9 +33,7 @@ def look_ups() -> dict[str, object]:
     def is_hooked(name: str) -> bool:
         return hasattr(cuda, name) and _owner(ctypes.cast(cuda[name], ctypes.c_void_p).value)[0]
 
-    mentioned = {
-        name.decode() for name in re.findall(rb"cu[A-Z]\w+", native.INTERPOSER.read_bytes())
-    }
+    mentioned = {name.decode() for name in re.findall(rb"cu[A-Z]\w+", INTERPOSER.read_bytes())}
     names = {re.sub(r"(_v\d)?(_pt[sd][sz])?$", "", name) for name in filter(is_hooked, mentioned)}
     forms = [cuda.cuGetProcAddress, cuda.cuGetProcAddress_v2]
     answers, count = set(), 0

@@ -8,12 +8,12 @@ import struct
 
 import pynvml
 
-from vcuda.cuda import Driver
+from vcuda.common.sizes import MIB
+from vcuda.host.cuda import Driver
 from vcuda.host.nvml import process_memory, start_nvml
 from vcuda.kit.probes.card import timed_ns, typical
 from vcuda.kit.server import Skipped
 from vcuda.selftest import routes
-from vcuda.sizes import MIB
 from vcuda.workload import Spinner
 
 _POSIX_DESCRIPTOR = 1

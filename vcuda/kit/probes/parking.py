@@ -7,9 +7,9 @@ import struct
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from vcuda.cuda import CudaError
+from vcuda.common.sizes import MIB
+from vcuda.host.cuda import CudaError
 from vcuda.kit.probes.card import card, timed_ns
-from vcuda.sizes import MIB
 
 SIZE = 256 * MIB
 _PATTERN = 0xA5

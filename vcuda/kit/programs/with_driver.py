@@ -14,7 +14,7 @@ from typing import NamedTuple
 from vcuda.kit.probes.card import Action, card
 from vcuda.kit.programs import Program
 from vcuda.kit.programs.harness import host_work
-from vcuda.launches import Launch, write_launches
+from vcuda.replay.launches import Launch, write_launches
 
 _THREAD_LOCAL_CAPTURE = 1
 

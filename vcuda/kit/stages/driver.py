@@ -4,12 +4,12 @@ import functools
 import statistics
 import time
 
+from vcuda.common.sizes import GIB, KIB, MIB, format_size
 from vcuda.kit.probes import card, clocks, costs, gate, hooks, memory, neighbours, selftest
 from vcuda.kit.process import Process
 from vcuda.kit.server import Skipped
 from vcuda.kit.stages.watching import Observer
 from vcuda.kit.steps import Lab, Step
-from vcuda.sizes import GIB, KIB, MIB, format_size
 
 # The library charges what the driver takes by itself within a second.
 _SETTLING_SECONDS = 1.5

@@ -9,7 +9,7 @@ from vcuda.kit.process import Process
 from vcuda.kit.programs import PROGRAMS, harness
 from vcuda.kit.server import Skipped
 from vcuda.kit.steps import Lab
-from vcuda.launches import Launch, read_launches
+from vcuda.replay.launches import Launch, read_launches
 
 CHARGED = ("kernel", "memset", "copy")  # the calls that the library hooks and times
 # What XLA logs when the kernel that its tuner queues first gives up waiting for the host.

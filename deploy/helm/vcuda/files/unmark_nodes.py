@@ -3,10 +3,10 @@
 import sys
 import time
 
-from manager import labels
-from vcuda.cards import CARDS_ANNOTATION
+from manager.cards import labels
 from vcuda.kube import Node, Pod, connect
 from vcuda.kube.client import NODES, UNFINISHED, namespaced_path
+from vcuda.model.cards import CARDS_ANNOTATION
 
 client = connect()
 managers = {**UNFINISHED, "labelSelector": "app.kubernetes.io/name=gpu-manager"}

@@ -37,8 +37,7 @@ struct reading {
     bool known;     /* the prediction comes from timing the same kernel */
     bool disturbed; /* a neighbour had work on the card meanwhile */
     bool in_turn;
-    bool
-        concurrent; /* the process's own streams stretch each other, which hides what switches do */
+    bool concurrent; /* its own streams stretch each other, which hides what switches do */
 };
 
 /* A process's streams can run side by side, and then their times add up to more than the card's.
@@ -60,10 +59,9 @@ struct estimate {
 
 /* The card's cost of a switch, as a part of a slice. No call tells it, so the holder of the turn
  * works it out: its work must come to the same, against its prediction, when neighbours disturb it
- * as when they do not. Those neighbours pay for the switches by this figure. */
+ * as when they do not. Those neighbours pay for the switches by this value. */
 struct switch_cost {
-    double
-        value; /* below 0 if the neighbours claim too much as it is; the holder then deducts less */
+    double value; /* below 0 if the neighbours overstate their use; the holder then deducts less */
     int64_t evidence;                  /* the work that it rests on */
     double last_error;                 /* of the disturbed work, as a part of it */
     int64_t all_disturbed, checked_at; /* as in a situation */

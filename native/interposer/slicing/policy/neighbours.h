@@ -1,9 +1,9 @@
 /* What the other processes on a card say of themselves, summed up from the turn page. */
 #pragma once
-#include "arithmetic.h"
+#include "core/arithmetic.h"
 #include "formats.h"
 
-/* How long a process that is killed, stopped or frozen keeps its claim. */
+/* How long a process that is killed, stopped or frozen keeps its status. */
 #define LEASE (50 * MILLISECOND)
 
 struct neighbours {
@@ -19,15 +19,15 @@ struct neighbours {
 struct neighbours neighbours_in(const struct vcuda_turn_slot *slots, int count, int own,
                                 int64_t now);
 
-static inline bool claim_is_burst(const struct vcuda_turn_slot *claim) {
-    return claim->state & VCUDA_TURN_BURST;
+static inline bool status_is_burst(const struct vcuda_turn_slot *status) {
+    return status->state & VCUDA_TURN_BURST;
 }
 
 /* Owners go before bursters, and among either the lowest rank, then the longest wait. */
-static inline bool claim_precedes(const struct vcuda_turn_slot *a,
-                                  const struct vcuda_turn_slot *b) {
-    if (claim_is_burst(a) != claim_is_burst(b))
-        return claim_is_burst(b);
+static inline bool status_precedes(const struct vcuda_turn_slot *a,
+                                   const struct vcuda_turn_slot *b) {
+    if (status_is_burst(a) != status_is_burst(b))
+        return status_is_burst(b);
     return a->rank != b->rank ? a->rank < b->rank : a->since < b->since;
 }
 

@@ -9,7 +9,7 @@
 
 /* Far more than any tenant's savings, so that one pause does not excuse a program from turns. */
 #define LONGEST_STREAK SECOND
-/* So that a holder which leaves the card idle is found out after a fifth of a millisecond. */
+/* Short, so that 0.2 ms of idle time cancels it, and a holder that rests gives up its turn. */
 #define LONGEST_ACTUAL_STREAK (5 * MILLISECOND)
 
 struct pace pace_at_start(int64_t now) {
@@ -17,7 +17,7 @@ struct pace pace_at_start(int64_t now) {
         .at = now, .unheld.streak = LONGEST_STREAK, .actual.streak = LONGEST_ACTUAL_STREAK};
 }
 
-/* Returns the idle time. */
+/* Follows a card that is given `work` while `host` time passes. Returns how long it stood idle. */
 static int64_t advance(struct run *run, int64_t work, int64_t host, int64_t longest_streak) {
     int64_t idle = most(host - work - run->ahead, 0);
     run->ahead = clamp(run->ahead + work - host, 0, LONGEST_STREAK);

@@ -4,7 +4,7 @@
  * Time spent waiting, for the card or for us, is left out, so neighbours do not change the answer.
  */
 #pragma once
-#include "arithmetic.h"
+#include "core/arithmetic.h"
 
 /* How much work may always be queued on the card, where it can no longer be held back. */
 #define NARROWEST_WINDOW (3 * MILLISECOND)

@@ -24,7 +24,7 @@
 /* Quiet takes at most one part in so many of a holder's time. Neighbours that rest between
  * requests take part far less often, so that their 99th percentile does not show it. */
 #define QUIET_RATION 40
-#define INSISTING_RATION 400
+#define STOP_ALL_RATION 400
 
 static const struct verdict go = {.kind = GO}, wait_for_own_work = {.kind = WAIT_FOR_OWN_WORK};
 
@@ -57,7 +57,7 @@ int64_t policy_burst_rank(const struct situation *s) {
     return far ? lowest : own;
 }
 
-static struct verdict wait_for_bell(const struct situation *s, int64_t latest) {
+static struct verdict wait_for_wakeup(const struct situation *s, int64_t latest) {
     const struct neighbours *others = &s->neighbours;
     int64_t awaited = (others->holder.state ? others->holder : others->rival).expires_at;
     if (s->account.share_paid_at > s->now && !may_burst(s, s->now))
@@ -66,7 +66,7 @@ static struct verdict wait_for_bell(const struct situation *s, int64_t latest) {
     for (unsigned each = 0; each < sizeof moments / sizeof *moments; each++)
         if (moments[each] > s->now)
             latest = least(latest, moments[each]);
-    return (struct verdict){WAIT_FOR_BELL, latest};
+    return (struct verdict){WAIT_FOR_WAKEUP, latest};
 }
 
 static bool window_is_full(const struct situation *s) {
@@ -74,19 +74,20 @@ static bool window_is_full(const struct situation *s) {
 }
 
 /* ---- Quiet. Neighbours without the turn interrupt the holder, and it deducts what they say that
- * they used. To check their figure, it now and then has them pause while it times some work. */
+ * they used. To check their value, it now and then has them pause while it times some work. */
 
 static void end_quiet(struct quiet *quiet, const struct situation *s) {
     if (!quiet->since)
         return;
     int64_t length = least(s->now - quiet->drained_at + QUIET_NOTICE / 2, SECOND);
     quiet->asks_at = s->disturbed + most(QUIET_RATION * length, ENOUGH_DISTURBED);
-    if (quiet->insists && s->check_agreed)
-        quiet->insists_at = s->disturbed + INSISTING_RATION * length;
+    if (quiet->stops_all && s->check_agreed)
+        quiet->stops_all_at = s->disturbed + STOP_ALL_RATION * length;
     quiet->since = 0;
 }
 
-/* Until the neighbours have stopped, the work that must be timed keeps moving back. */
+/* Only work that starts after the neighbours have stopped can be timed alone. So while they run,
+ * the span of work that the quiet must cover is put off. */
 static void await_quiet(struct quiet *quiet, const struct situation *s) {
     quiet->drained_at = s->now;
     quiet->covers = s->now + s->backlog.left + ENOUGH_ALONE;
@@ -94,7 +95,7 @@ static void await_quiet(struct quiet *quiet, const struct situation *s) {
 }
 
 static void review_quiet(struct quiet *quiet, const struct situation *s) {
-    bool is_early = s->now < quiet->since + (quiet->insists ? LONGEST_DRAIN : QUIET_NOTICE);
+    bool is_early = s->now < quiet->since + (quiet->stops_all ? LONGEST_DRAIN : QUIET_NOTICE);
     bool is_overdue = s->now - quiet->until > quiet->until - quiet->drained_at;
     if (s->checked_at == s->disturbed || (s->neighbours.running ? !is_early : is_overdue))
         end_quiet(quiet, s);
@@ -106,7 +107,7 @@ static void review_quiet(struct quiet *quiet, const struct situation *s) {
 static bool ask_for_quiet(struct quiet *quiet, const struct situation *s, int64_t weight) {
     if (!quiet->since && s->disturbed > most(quiet->asks_at, s->checked_at + ENOUGH_DISTURBED)) {
         quiet->since = s->now;
-        quiet->insists = s->disturbed > quiet->insists_at;
+        quiet->stops_all = s->disturbed > quiet->stops_all_at;
         await_quiet(quiet, s);
     }
     int64_t start = s->now + s->backlog.left;
@@ -119,17 +120,17 @@ static bool ask_for_quiet(struct quiet *quiet, const struct situation *s, int64_
 
 static bool keeps_quiet(const struct situation *s) {
     bool rests = s->now - s->pace.rested_at < SAVED_WHILE_IDLE;
-    return s->neighbours.holder.state & (rests ? VCUDA_TURN_INSISTS : VCUDA_TURN_QUIET);
+    return s->neighbours.holder.state & (rests ? VCUDA_TURN_QUIET_ALL : VCUDA_TURN_QUIET);
 }
 
 /* ---- Turns */
 
-static struct verdict admit_in_turn(struct policy *policy, const struct situation *s,
-                                    int64_t weight) {
+static struct verdict decide_in_turn(struct policy *policy, const struct situation *s,
+                                     int64_t weight) {
     if (window_is_full(s))
         return wait_for_own_work;
     if (ask_for_quiet(&policy->quiet, s, weight))
-        return wait_for_bell(s, s->now + IDLE);
+        return wait_for_wakeup(s, s->now + IDLE);
     if (s->now + s->backlog.left < policy->until)
         policy->overtime = s->pace.launched + weight + OVERTIME;
     return go;
@@ -148,7 +149,7 @@ static int64_t credit_comes_at(const struct policy *policy, const struct situati
     return keeps_place ? least(policy->rank, paid_at) : paid_at;
 }
 
-/* Takes the place that the balances give at `when`, and says whether that is the first in line. */
+/* Sets the process's rank from its balances at `when`. Says whether it is then first in line. */
 static bool line_up(struct policy *policy, const struct situation *s, int64_t when) {
     int64_t paid_at = credit_comes_at(policy, s);
     policy->burst = paid_at > when && may_burst(s, when);
@@ -157,7 +158,7 @@ static bool line_up(struct policy *policy, const struct situation *s, int64_t wh
                                         .rank = policy->rank,
                                         .since = policy->since};
     return (policy->burst ? !s->neighbours.owner_wants : policy->rank <= when) &&
-           !(s->neighbours.rival.state && claim_precedes(&s->neighbours.rival, &own));
+           !(s->neighbours.rival.state && status_precedes(&s->neighbours.rival, &own));
 }
 
 static void begin_turn(struct policy *policy, const struct situation *s) {
@@ -167,8 +168,8 @@ static void begin_turn(struct policy *policy, const struct situation *s) {
     policy->until = s->now + s->backlog.left + most(TURN, pace_window(&s->pace));
 }
 
-static struct verdict admit_by_turn(struct policy *policy, const struct situation *s,
-                                    int64_t weight) {
+static struct verdict decide_by_turn(struct policy *policy, const struct situation *s,
+                                     int64_t weight) {
     if (window_is_full(s)) {
         policy->standing = OUTSIDE;
         return wait_for_own_work;
@@ -179,33 +180,33 @@ static struct verdict admit_by_turn(struct policy *policy, const struct situatio
     policy->keeps = SAVED_WHILE_WAITING + s->now - policy->since;
     if (line_up(policy, s, s->now) && !s->neighbours.holder.state) {
         begin_turn(policy, s);
-        return admit_in_turn(policy, s, weight);
+        return decide_in_turn(policy, s, weight);
     }
     bool in_line = policy->burst || policy->rank <= s->now;
     int64_t latest = in_line ? s->now + LOOK_AGAIN : least(policy->rank, s->now + LONGEST_SLEEP);
-    struct verdict verdict = wait_for_bell(s, latest);
+    struct verdict verdict = wait_for_wakeup(s, latest);
     policy->standing = WAITING;
     policy->until = verdict.until;
     return verdict;
 }
 
-static struct verdict admit_as_holder(struct policy *policy, const struct situation *s,
-                                      int64_t weight) {
+static struct verdict decide_as_holder(struct policy *policy, const struct situation *s,
+                                       int64_t weight) {
     int64_t start = s->now + s->backlog.left;
     bool in_quiet = policy->quiet.since && start < policy->quiet.covers;
     bool in_overtime = s->pace.launched + weight < policy->overtime;
     if (start < policy->until || in_overtime || in_quiet || window_is_full(s))
-        return admit_in_turn(policy, s, weight);
+        return decide_in_turn(policy, s, weight);
     int64_t since = policy->since;
     policy->since = s->now;
     bool burst = policy->burst;
     if (line_up(policy, s, start)) {
         begin_turn(policy, s);
-        return admit_in_turn(policy, s, weight);
+        return decide_in_turn(policy, s, weight);
     }
     if (!s->backlog.moving) {
         leave_turn(policy, s);
-        return admit_by_turn(policy, s, weight);
+        return decide_by_turn(policy, s, weight);
     }
     policy->standing = DRAINING;
     policy->since = since;
@@ -215,18 +216,18 @@ static struct verdict admit_as_holder(struct policy *policy, const struct situat
 
 /* ---- Without the turn */
 
-static struct verdict admit_outside(struct policy *policy, const struct situation *s) {
+static struct verdict decide_outside(struct policy *policy, const struct situation *s) {
     int64_t start = s->now + s->backlog.left, grace = policy->paused ? 0 : TURN;
     policy->standing = OUTSIDE;
     policy->keeps = SAVED_WHILE_IDLE;
     bool burst = s->account.share_paid_at > start && may_burst(s, start + grace) &&
                  !s->neighbours.owner_wants;
     policy->paused = !burst && s->account.share_paid_at > start + grace;
-    if (policy->paused) /* nobody rings when an owner leaves, so a burster looks more often */
-        return wait_for_bell(
+    if (policy->paused) /* nobody wakes us when an owner leaves, so a burster looks more often */
+        return wait_for_wakeup(
             s, s->now + (s->account.limit > s->account.share ? MILLISECOND : LOOK_AGAIN));
     if (keeps_quiet(s))
-        return wait_for_bell(s, s->now + IDLE);
+        return wait_for_wakeup(s, s->now + IDLE);
     policy->burst = burst;
     return window_is_full(s) ? wait_for_own_work : go;
 }
@@ -248,17 +249,17 @@ static bool needs_turn(const struct situation *s, int64_t weight) {
            s->pace.actual.streak + weight > SHORT_STREAK;
 }
 
-struct verdict policy_admit(struct policy *policy, const struct situation *s, int64_t weight) {
+struct verdict policy_decide(struct policy *policy, const struct situation *s, int64_t weight) {
     struct verdict verdict = wait_for_own_work;
     if (policy->standing == HOLDING)
-        verdict = admit_as_holder(policy, s, weight);
+        verdict = decide_as_holder(policy, s, weight);
     else if (policy->standing != DRAINING)
         verdict =
-            needs_turn(s, weight) ? admit_by_turn(policy, s, weight) : admit_outside(policy, s);
-    limit_the_wait(policy, s, verdict.kind == WAIT_FOR_BELL);
+            needs_turn(s, weight) ? decide_by_turn(policy, s, weight) : decide_outside(policy, s);
+    limit_the_wait(policy, s, verdict.kind == WAIT_FOR_WAKEUP);
     check(policy, s);
     INVARIANT(verdict.kind != GO || policy->standing == OUTSIDE || policy->standing == HOLDING);
-    INVARIANT(verdict.kind != WAIT_FOR_BELL ||
+    INVARIANT(verdict.kind != WAIT_FOR_WAKEUP ||
               (verdict.until > s->now && verdict.until <= s->now + LONGEST_SLEEP));
     return verdict;
 }
@@ -286,26 +287,26 @@ void policy_review(struct policy *policy, const struct situation *s) {
 }
 
 bool policy_may_force(const struct situation *s) {
-    /* The work that waits has been charged for up to a second of that already. */
+    /* Stalled work is charged for up to a second, so a debt that small may be due to the stall. */
     return savings(s) > -SECOND;
 }
 
-struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *s) {
-    struct vcuda_turn_slot claim = {.rank = NEVER};
+struct vcuda_turn_slot policy_status(const struct policy *policy, const struct situation *s) {
+    struct vcuda_turn_slot status = {.rank = NEVER};
     if (policy->standing != OUTSIDE) {
-        claim.state = policy_holds_turn(policy) ? VCUDA_TURN_HOLDING : VCUDA_TURN_WAITING;
-        claim.state |= policy->burst ? VCUDA_TURN_BURST : 0;
+        status.state = policy_holds_turn(policy) ? VCUDA_TURN_HOLDING : VCUDA_TURN_WAITING;
+        status.state |= policy->burst ? VCUDA_TURN_BURST : 0;
         if (policy->quiet.since)
-            claim.state |= VCUDA_TURN_QUIET | (policy->quiet.insists ? VCUDA_TURN_INSISTS : 0);
-        claim.rank = policy->rank;
-        claim.since = policy->since;
-        claim.expires_at = policy->standing == WAITING ? policy->until + WAITER_GRACE : 0;
+            status.state |= VCUDA_TURN_QUIET | (policy->quiet.stops_all ? VCUDA_TURN_QUIET_ALL : 0);
+        status.rank = policy->rank;
+        status.since = policy->since;
+        status.expires_at = policy->standing == WAITING ? policy->until + WAITER_GRACE : 0;
     }
     if (!policy_holds_turn(policy) && s->backlog.on_card) {
         /* It would use up its share if it were alone, and yet its credit is piling up. */
         bool starved = s->pace.excess > LARGEST_EXCESS / 2 &&
                        s->now - s->account.share_paid_at > SAVED_WHILE_IDLE / 2;
-        claim.state |= VCUDA_TURN_RUNNING | (starved ? VCUDA_TURN_STARVED : 0);
+        status.state |= VCUDA_TURN_RUNNING | (starved ? VCUDA_TURN_STARVED : 0);
     }
-    return claim;
+    return status;
 }

@@ -64,31 +64,32 @@ struct policy {
     int64_t passed_over_since; /* it has been held back with credit in hand; otherwise 0 */
     int64_t distrusts_until;   /* it ignores the turn page */
     struct quiet {
-        int64_t since;               /* 0 unless it is asking for quiet */
-        int64_t covers;              /* work that begins before this time is to run undisturbed */
-        int64_t until;               /* when that work should have ended */
-        int64_t drained_at;          /* when neighbours were last seen at work */
-        bool insists;                /* servers that rest between requests must pause too */
-        int64_t asks_at, insists_at; /* the total of disturbed work at which it next does so */
+        int64_t since;                 /* 0 unless it is asking for quiet */
+        int64_t covers;                /* work that begins before this time is to run undisturbed */
+        int64_t until;                 /* when that work should have ended */
+        int64_t drained_at;            /* when neighbours were last seen at work */
+        bool stops_all;                /* servers that rest between requests must pause too */
+        int64_t asks_at, stops_all_at; /* the total of disturbed work at which it next does so */
     } quiet;
 };
 
 struct verdict {
-    enum { GO, WAIT_FOR_OWN_WORK, WAIT_FOR_BELL } kind;
-    int64_t until; /* of a wait for the bell: when to ask again, even if it has not rung */
+    enum { GO, WAIT_FOR_OWN_WORK, WAIT_FOR_WAKEUP } kind;
+    int64_t until; /* of WAIT_FOR_WAKEUP: when to ask again, even if no neighbour has woken it */
 };
 
 struct policy policy_at_start(void);
 /* Follows what has happened since the last call. Every decision comes after this. */
 void policy_review(struct policy *policy, const struct situation *situation);
 /* Decides about a launch of that weight. */
-struct verdict policy_admit(struct policy *policy, const struct situation *situation,
-                            int64_t weight);
+struct verdict policy_decide(struct policy *policy, const struct situation *situation,
+                             int64_t weight);
 /* Whether a launch may go out of turn, because earlier work may be waiting for it. */
 bool policy_may_force(const struct situation *situation);
 /* What to tell the neighbours. The caller adds the running total, and the lease of a process that
  * has work on the card. */
-struct vcuda_turn_slot policy_claim(const struct policy *policy, const struct situation *situation);
+struct vcuda_turn_slot policy_status(const struct policy *policy,
+                                     const struct situation *situation);
 /* Bursters divide the spare time evenly. A newcomer starts near the others, wherever they are. */
 int64_t policy_burst_rank(const struct situation *situation);
 

@@ -1,0 +1,1 @@
+"""The daemon: its listeners and routes, and the replica behind them."""

@@ -1,0 +1,54 @@
+"""What /metrics shows. Per-card figures come from each node's gpu-manager."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from admission.server.replica import Replica
+from vcuda.model.requests import WHOLE_CARD
+from vcuda.placement.node import free_on
+
+PREFIX = "vcuda_admission"
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics(Collector):
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self.registry = registry = CollectorRegistry()
+        self.seconds = Histogram(
+            f"{PREFIX}_call_seconds", "Time to answer", ["verb"], buckets=BUCKETS, registry=registry
+        )
+        self.errors = Counter(
+            f"{PREFIX}_errors", "Calls answered with an Error", ["verb"], registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        replica = self._replica
+        yield _gauge("ready", "1 once the cluster has been read", replica.ready)
+        yield _gauge("placing", "1 while this replica may place pods", replica.placing)
+        if not replica.ready:
+            return  # a half-filled cache would show false figures
+        states = replica.cache.states().values()
+        cards = [(card, free_on(card, state.used)) for state in states for card in state.cards]
+        size = sum(card.size for card, _ in cards)
+        yield _gauge("reservations", "Unbound pods with a place", replica.cache.reservation_count())
+        yield _gauge("cards", "Cards in the cluster", len(cards))
+        yield _gauge("unhealthy_cards", "Cards withdrawn", sum(not c.healthy for c, _ in cards))
+        overbooked = sum(min(free) < 0 for _, free in cards)
+        yield _gauge(
+            "overbooked_cards", "Cards whose pods book more than they reservation", overbooked
+        )
+        booked = sum(WHOLE_CARD - free.core for _, free in cards) / WHOLE_CARD
+        yield _gauge("booked_cards", "Core booked, in cards", booked)
+        yield _gauge("memory_bytes", "GPU memory in the cluster", size)
+        free_memory = sum(free.memory for _, free in cards)
+        yield _gauge("booked_memory_bytes", "GPU memory booked", size - free_memory)
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"{PREFIX}_{name}", meaning, value=float(value))

@@ -1,0 +1,1 @@
+"""What kube-scheduler and the API server ask, and our answers."""

@@ -1,0 +1,207 @@
+"""The scheduler's verbs. Each may block on the API server, and raises UserError to fail a call."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+
+from admission.cache.cluster import Cache, Verdict
+from admission.cache.pending import PendingPods
+from admission.verbs.protocol import BindOrder, Json, MalformedError, Offer, Preemption
+from vcuda.common.errors import UserError
+from vcuda.dialects import gpushare, request_of, scheduled_record, tencent
+from vcuda.kube import ApiError, Client, Pod
+from vcuda.kube.client import pod_path
+from vcuda.model.requests import InvalidRequestError, PodRequest
+from vcuda.placement.node import NO_CARDS
+
+WRITE_SECONDS = 4.0  # kube-scheduler waits 5
+PATCH_ATTEMPTS = 3
+TOP_SCORE = 10
+
+log = logging.getLogger(__name__)
+
+
+class Extender:
+    def __init__(
+        self,
+        client: Client,
+        cache: Cache,
+        pending: PendingPods,
+        ensure_may_place: Callable[[], None],
+    ) -> None:
+        self._client = client
+        self._cache = cache
+        self._pending = pending
+        self._ensure_may_place = ensure_may_place
+
+    def filter(self, body: bytes) -> Json:
+        """Choose and reserve, in memory only. `bind` does the writing."""
+        return self._filter(Offer.decode(body), self._pass_the_best)
+
+    def predicates(self, body: bytes) -> Json:
+        """Tencent's verb. kube-scheduler does the binding, so the choice is recorded now."""
+        return self._filter(Offer.decode(body), self._pass_and_record)
+
+    def gpushare_filter(self, body: bytes) -> Json:
+        """gpushare's verb, which leaves the choice of node to kube-scheduler."""
+        return self._filter(Offer.decode(body, answer_in_both_forms=True), self._pass_every_fit)
+
+    def _filter(self, offer: Offer, answer: Callable[[Offer, PodRequest], Json]) -> Json:
+        try:
+            request = request_of(offer.pod)
+        except InvalidRequestError as error:
+            return offer.reply([], dict.fromkeys(offer.names, str(error)), final=True)
+        if not request.containers:
+            return offer.reply(offer.names)
+        if not offer.pod.metadata.uid:
+            raise MalformedError("the pod has no metadata.uid; send one that the API server has")
+        self._ensure_may_place()
+        return answer(offer, request)
+
+    def _reserve(self, offer: Offer, request: PodRequest, *, every_fit: bool) -> Verdict:
+        verdict = self._cache.reserve(offer.pod, request, offer.names, every_fit=every_fit)
+        log.debug("pod %s: %s", offer.pod.full_name, verdict.choice or "no room")
+        if verdict.choice is None:
+            self._pending.refused(offer.pod, request)
+        return verdict
+
+    def _pass_the_best(self, offer: Offer, request: PodRequest) -> Json:
+        verdict = self._reserve(offer, request, every_fit=offer.pod.has_soft_preferences)
+        return offer.reply(verdict.passed, verdict.reasons)
+
+    def _pass_every_fit(self, offer: Offer, request: PodRequest) -> Json:
+        verdict = self._reserve(offer, request, every_fit=True)
+        if not gpushare.Gpushare().is_spoken_by(offer.pod):
+            return offer.reply(verdict.passed, verdict.reasons)
+        failed = sorted(set(offer.names).difference(verdict.passed))
+        reasons = {
+            name: gpushare.NO_ROOM_REASON if host.memory_unit else gpushare.not_served_reason(name)
+            for name, host in zip(failed, self._cache.hosts(failed), strict=True)
+        }
+        return offer.reply(verdict.passed, reasons)
+
+    def _pass_and_record(self, offer: Offer, request: PodRequest) -> Json:
+        pod, verdict = offer.pod, self._reserve(offer, request, every_fit=False)
+        if verdict.choice is None:
+            reasons = {
+                name: why if why == NO_CARDS else tencent.no_match_reason(pod, why)
+                for name, why in verdict.reasons.items()
+            }
+            return offer.reply([], reasons)
+        node, placement = verdict.choice
+        (host,) = self._cache.hosts([node])
+        record = scheduled_record(pod, node, host, placement, verdict.made_ns, assume=True)
+        try:
+            self._record(pod, record, verdict)
+        except UserError as error:
+            self._cache.release(pod.metadata.uid, verdict)
+            raise UserError(f"update pod annotation failed: {error}") from error
+        reason = tencent.passed_over_reason(pod)
+        return offer.reply([node], {name: reason for name in offer.names if name != node})
+
+    def _record(self, pod: Pod, annotations: Mapping[str, str], verdict: Verdict) -> None:
+        """Patch only a version known to be unbound, or a running pod's record could be replaced."""
+        namespace, name, uid = pod.metadata.namespace, pod.metadata.name, pod.metadata.uid
+        for _ in range(PATCH_ATTEMPTS):
+            metadata: Json = {"uid": uid, "annotations": annotations}
+            if pod.metadata.resource_version:
+                metadata["resourceVersion"] = pod.metadata.resource_version
+            try:
+                path = pod_path(namespace, name)
+                self._client.open("PATCH", path, body={"metadata": metadata}, timeout=WRITE_SECONDS)
+                return
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+            pod = self._unbound_pod(namespace, name, uid)
+            if not self._cache.is_current(uid, verdict):
+                raise UserError("a later call has placed the pod")
+        raise UserError("something else keeps changing the pod")
+
+    def _unbound_pod(self, namespace: str, name: str, uid: str) -> Pod:
+        pod = self._client.get_pod(namespace, name)
+        if pod.metadata.uid != uid:
+            raise UserError(f"pod {pod.full_name} was replaced by another of the same name")
+        if pod.spec.node_name:
+            self._cache.found_bound(pod)
+            raise UserError(f"the pod is already bound to {pod.spec.node_name}")
+        return pod
+
+    def prioritize(self, body: bytes) -> list[Json]:
+        """From 10 for the cheapest node down to 1, by rank; 0 where the pod does not fit."""
+        offer = Offer.decode(body)
+        request = _request_or_nothing(offer.pod)
+        costs: dict[str, float] = {}
+        if request.containers:
+            self._ensure_may_place()
+            costs = self._cache.costs(offer.pod.metadata.uid, request, offer.names)
+        levels = sorted(set(costs.values()))
+        steps = max(len(levels) - 1, 1)
+        scores = {
+            cost: TOP_SCORE + (1 - TOP_SCORE) * rank // steps for rank, cost in enumerate(levels)
+        }
+        return [
+            {"Host": name, "Score": scores[costs[name]] if name in costs else 0}
+            for name in offer.names
+        ]
+
+    def bind(self, body: bytes) -> Json:
+        """One write: the API server copies a Binding's annotations to the pod as it binds it."""
+        order = BindOrder.decode(body)
+        pod = self._cache.held_pod(order.uid)
+        if pod is None or pod.full_name != f"{order.namespace}/{order.name}":
+            pod = self._unbound_pod(order.namespace, order.name, order.uid)
+        request = request_of(pod)
+        if not request.containers:
+            self._send_binding(order, {})
+            return {"Error": ""}
+        self._ensure_may_place()
+        placement = self._cache.begin_binding(pod, request, order.node)
+        (host,) = self._cache.hosts([order.node])
+        now_ns = time.time_ns()
+        record = scheduled_record(pod, order.node, host, placement, now_ns, assume=False)
+        try:
+            self._send_binding(order, record)
+        except ApiError as error:
+            if error.refused:
+                self._cache.binding_refused(order.uid)
+            raise
+        log.debug("pod %s: bound to %s on cards %s", pod.full_name, order.node, placement)
+        return {"Error": ""}
+
+    def _send_binding(self, order: BindOrder, annotations: Mapping[str, str]) -> None:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": order.name, "uid": order.uid, "annotations": annotations},
+            "target": {"apiVersion": "v1", "kind": "Node", "name": order.node},
+        }
+        path = f"{pod_path(order.namespace, order.name)}/binding"
+        self._client.open("POST", path, body=binding, timeout=WRITE_SECONDS)
+
+    def preempt(self, body: bytes) -> Json:
+        """kube-scheduler picks victims by node totals. Keep the sets that free fitting cards."""
+        preemption = Preemption.decode(body)
+        try:
+            request = request_of(preemption.pod)
+        except InvalidRequestError:
+            return preemption.reply([])
+        if not request.containers:
+            return preemption.reply(preemption.victims)
+        self._ensure_may_place()
+        uid, nominated = preemption.pod.metadata.uid, preemption.pod.status.nominated_node_name
+        if nominated and self._cache.awaits_room(uid, request, nominated):
+            return preemption.reply([])  # kube-scheduler saw its first victims go before we did
+        return preemption.reply(
+            node
+            for node, victims in preemption.victims.items()
+            if self._cache.fits_without(uid, request, node, set(victims.uids))
+        )
+
+
+def _request_or_nothing(pod: Pod) -> PodRequest:
+    try:
+        return request_of(pod)
+    except InvalidRequestError:
+        return PodRequest()

@@ -1,0 +1,112 @@
+"""The node's cards and their health."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+
+from manager.cards.nvml import Gpu, Nvml
+from vcuda.common.errors import UserError
+from vcuda.model.cards import Card, Link
+
+# A program's own fault, after which the card is sound. NVIDIA's device plugin has the same list.
+APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
+
+Announce = Callable[[str, str, bool], None]
+"""Takes a reason, a message, and whether it is a warning."""
+
+
+class Inventory:
+    def __init__(
+        self,
+        nvml: Nvml,
+        announce: Announce,
+        *,
+        recovery_seconds: float,
+        count_reserved: bool,
+        heed_xids: bool = True,
+    ) -> None:
+        # Each is replaced, never changed, so that any thread can hold it.
+        self.cards: tuple[Card, ...] = ()  # by minor; a healthy one takes new pods
+        self.gpus: tuple[Gpu, ...] = ()  # the same cards, as NVML describes them
+        self.working: Mapping[str, int] = {}  # the minors of those with no fault, by UUID
+        self.withdrawn: frozenset[int] = frozenset()  # minors, set by the operator
+        self._heed_xids = heed_xids
+        self._nvml = nvml
+        self._announce = announce
+        self._recovery_seconds = recovery_seconds
+        self._count_reserved = count_reserved
+        self._gpus: dict[str, Gpu] = {}  # a lost card stays, as unhealthy
+        self._left_out: set[str] = set()
+        self._faults: dict[str, float] = {}  # when each withdrawn card may return
+        self._links: dict[str, dict[str, Link]] = {}
+
+    def refresh(self) -> None:
+        """Raises UserError while NVML fails; every card is unhealthy meanwhile."""
+        answering: list[Gpu] = []
+        try:
+            answering = self._nvml.survey()
+        finally:
+            self._take_in(answering)
+            self._judge({gpu.uuid for gpu in answering})
+            self.gpus = tuple(sorted(self._gpus.values(), key=lambda gpu: gpu.minor))
+            self.working = {g.uuid: g.minor for g in self.gpus if g.uuid not in self._faults}
+            self.cards = tuple(map(self._card, self.gpus))
+        if not self.cards:
+            raise UserError("NVML lists no card that can be shared; check `nvidia-smi -L`")
+
+    def _take_in(self, answering: list[Gpu]) -> None:
+        arrived = []
+        for gpu in answering:
+            if not gpu.mig:
+                arrived += [gpu] if gpu.uuid not in self._gpus else []
+                self._left_out.discard(gpu.uuid)
+                # A card that replaces a lost one may take its minor.
+                self._gpus = {u: g for u, g in self._gpus.items() if g.minor != gpu.minor}
+                self._gpus[gpu.uuid] = gpu
+            elif gpu.uuid not in self._left_out:
+                self._left_out.add(gpu.uuid)
+                self._gpus.pop(gpu.uuid, None)
+                advice = (
+                    "is in MIG mode and is left out; to share it, stop gpu-manager and turn MIG off"
+                )
+                self._announce("CardLeftOut", f"{_name(gpu)} {advice}", True)
+        if arrived:
+            self._links = {
+                uuid: self._nvml.links(gpu, [g for g in self._gpus.values() if g is not gpu])
+                for uuid, gpu in self._gpus.items()
+            }
+        for gpu in arrived:  # it may have failed while no manager was listening
+            if self._nvml.needs_reset(gpu.uuid):
+                self._withdraw(gpu, "needs a reset (stop gpu-manager first)", 0)
+
+    def _judge(self, answering: set[str]) -> None:
+        for uuid, xid in self._nvml.new_xids():
+            if self._heed_xids and uuid in self._gpus and xid not in APPLICATION_XIDS:
+                self._withdraw(self._gpus[uuid], f"raised Xid {xid}", self._recovery_seconds)
+        for uuid, gpu in self._gpus.items():
+            is_due = time.monotonic() >= self._faults.get(uuid, math.inf)
+            if uuid not in answering:
+                self._withdraw(gpu, "does not answer NVML", 0)
+            elif is_due and not self._nvml.needs_reset(uuid):
+                del self._faults[uuid]
+                self._announce("CardRecovered", f"{_name(gpu)} takes pods again", False)
+
+    def _withdraw(self, gpu: Gpu, cause: str, seconds: float) -> None:
+        if gpu.uuid not in self._faults:
+            self._announce("CardUnhealthy", f"{_name(gpu)} {cause} and takes no new pods", True)
+        self._faults[gpu.uuid] = max(self._faults.get(gpu.uuid, 0), time.monotonic() + seconds)
+
+    def _card(self, gpu: Gpu) -> Card:
+        links = self._links.get(gpu.uuid, {})
+        return Card(
+            minor=gpu.minor,
+            size=gpu.total if self._count_reserved else gpu.total - gpu.reserved,
+            uuid=gpu.uuid,
+            model=gpu.model,
+            healthy=gpu.uuid in self.working and gpu.minor not in self.withdrawn,
+            links={self._gpus[u].minor: link for u, link in links.items() if u in self._gpus},
+        )
+
+
+def _name(gpu: Gpu) -> str:
+    return f"card {gpu.minor} ({gpu.uuid})"

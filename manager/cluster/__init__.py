@@ -1,0 +1,1 @@
+"""The API server, as the node sees it: its own pods, and events."""

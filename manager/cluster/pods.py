@@ -1,0 +1,92 @@
+"""This node's pods, as the API server has them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from vcuda.common.errors import UserError
+from vcuda.kube import Client, Informer, Pod
+from vcuda.kube.client import PODS
+from vcuda.kube.objects import PodStatus
+
+# A static pod's mirror has a UID of its own; the kubelet and the cgroups use this one.
+STATIC_POD_UID = "kubernetes.io/config.mirror"
+CATCH_UP_SECONDS = 10  # the kubelet gives PreStartContainer 30
+
+
+class ContainerStatus(msgspec.Struct, rename={"runtime_id": "containerID"}, gc=False):
+    name: str = ""
+    runtime_id: str = ""  # "containerd://<id>", once it has been created
+    state: dict[str, Any] = {}
+
+
+class _Status(PodStatus):
+    container_statuses: list[ContainerStatus] = []  # noqa: RUF012 (msgspec copies it)
+    init_container_statuses: list[ContainerStatus] = []  # noqa: RUF012
+
+
+class NodePod(Pod):
+    status: _Status = msgspec.field(default_factory=_Status)
+
+    @property
+    def kubelet_uid(self) -> str:
+        # The API server lets nobody add or change this annotation on an existing pod, and
+        # the kubelet runs no pod that was created with it.
+        return self.metadata.annotations.get(STATIC_POD_UID, self.metadata.uid)
+
+    @property
+    def is_static(self) -> bool:
+        return self.kubelet_uid != self.metadata.uid
+
+    @property
+    def statuses(self) -> list[ContainerStatus]:
+        return self.status.init_container_statuses + self.status.container_statuses
+
+    def is_running(self, container: str) -> bool:
+        return any(s.name == container and "running" in s.state for s in self.statuses)
+
+
+class Pods:
+    """Pods that have not finished, by the kubelet's UID."""
+
+    def __init__(self, client: Client, node: str, on_change: Callable[[], None]) -> None:
+        # Replaced, never changed, so that any thread can hold it. None before the first listing.
+        self.live: Mapping[str, NodePod] | None = None
+        self._on_change = on_change
+        self._server = client.server
+        query = {"fieldSelector": f"spec.nodeName={node}"}
+        self.informer = Informer(client, PODS, NodePod, self, query)
+
+    def get(self, uid: str) -> NodePod | None:
+        return (self.live or {}).get(uid)
+
+    def catch_up(self) -> Mapping[str, NodePod]:
+        """The pods as of now, however far the watch lags."""
+        self.informer.relist()
+        if not self.informer.synced.wait(CATCH_UP_SECONDS) or self.live is None:
+            raise UserError(
+                f"cannot list this node's pods from the API server at {self._server}; "
+                "new GPU pods wait until it answers"
+            )
+        return self.live
+
+    def replace(self, pods: Iterator[NodePod]) -> None:
+        self.live = _by_uid(pods)
+        self._on_change()
+
+    def update(self, changed: NodePod) -> None:
+        self.replace(iter([*self._others(changed), changed]))
+
+    def delete(self, gone: NodePod) -> None:
+        self.replace(iter(self._others(gone)))
+
+    def _others(self, pod: NodePod) -> list[NodePod]:
+        return [p for p in (self.live or {}).values() if p.metadata.uid != pod.metadata.uid]
+
+
+def _by_uid(pods: Iterator[NodePod]) -> dict[str, NodePod]:
+    live = [pod for pod in pods if not pod.finished]
+    # A true UID wins, so that a made-up mirror cannot stand in for someone else's pod.
+    live.sort(key=lambda pod: not pod.is_static)
+    return {pod.kubelet_uid: pod for pod in live}

@@ -1,0 +1,1 @@
+"""What a container gets on disk: its quota, the library, the driver and device nodes."""

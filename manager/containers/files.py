@@ -1,0 +1,81 @@
+"""The files behind a container's edits, all under STATE/<token>/.
+
+Beside the tenant's own files (vcuda/tenants/directory.py), that directory holds:
+  libvcuda.so, ld.so.preload   mounted singly, so that they outlive the directory
+  driver/                      /usr/local/nvidia
+  dev/                         device nodes; made last, since no container starts without it
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from manager.containers.devices import Devices
+from manager.containers.edits import (
+    CONTAINER_DRIVER,
+    CONTAINER_LIBRARY,
+    CONTAINER_PRELOAD,
+    LOADER_DIRECTORIES,
+    NO_DEVICES,
+    VISIBLE_DEVICES,
+    ContainerEdits,
+    Mount,
+)
+from manager.containers.source import DriverSource
+from manager.containers.state import State
+from manager.containers.volume import LIBRARIES, PROGRAMS, DriverVolume
+from vcuda.common.libraries import INTERPOSER
+from vcuda.tenants.directory import CONTAINER_CONFIG, CONTAINER_SHARED, Tenant
+from vcuda.tenants.pages import Quota
+
+_DRIVER, _DEVICES = "driver", "dev"
+
+
+class ContainerFiles:
+    def __init__(
+        self, state: State, source: DriverSource, volume: DriverVolume, devices: Devices
+    ) -> None:
+        self._state = state
+        self._source = source
+        self._volume = volume
+        self._devices = devices
+        self._library = INTERPOSER.read_bytes()
+
+    def edits(self, tenant: Tenant) -> ContainerEdits:
+        """Only names paths. They are the same for any cards, and `write` makes them exist."""
+        driver, files = tenant.directory / _DRIVER, self._volume.files
+        mounts = [
+            Mount(CONTAINER_CONFIG, tenant.config),
+            Mount(CONTAINER_LIBRARY, tenant.directory / CONTAINER_LIBRARY.name),
+            Mount(CONTAINER_PRELOAD, tenant.directory / CONTAINER_PRELOAD.name),
+            Mount(CONTAINER_DRIVER, driver),
+        ]
+        for name in files.load_names:
+            mounts += [Mount(each / name, driver / LIBRARIES / name) for each in LOADER_DIRECTORIES]
+        if "nvidia-smi" in files.programs:
+            mounts.append(Mount(Path("/usr/bin/nvidia-smi"), driver / PROGRAMS / "nvidia-smi"))
+        writable = {CONTAINER_SHARED: tenant.shared, **self._source.writable_mounts}
+        mounts += [Mount(inside, outside, read_only=False) for inside, outside in writable.items()]
+        libraries = str(CONTAINER_DRIVER / LIBRARIES)
+        variables = {VISIBLE_DEVICES: NO_DEVICES, "TRITON_LIBCUDA_PATH": libraries}
+        return ContainerEdits(variables, tuple(mounts), tenant.directory / _DEVICES)
+
+    def write(
+        self, tenant: Tenant, name: str, quota: Quota, minors: Sequence[int], old: Iterable[Mount]
+    ) -> None:
+        """Makes the files afresh. `old` are mounts that the runtime was given before now."""
+        state, driver = self._state, tenant.directory / _DRIVER
+        devices, draft = tenant.directory / _DEVICES, tenant.directory / f".{_DEVICES}"
+        state.discard(devices)
+        if not tenant.is_in_use():
+            state.discard(tenant.shared)  # the ledger's times mean nothing after a reboot
+        tenant.prepare(name, quota)
+        state.write(tenant.directory / CONTAINER_LIBRARY.name, self._library, 0o755)
+        preload = f"{CONTAINER_LIBRARY}\n".encode()
+        state.write(tenant.directory / CONTAINER_PRELOAD.name, preload, 0o644)
+        self._volume.link_into(driver)
+        for _, path, _ in old:
+            if path.is_relative_to(driver) and not path.exists():
+                path.touch(0o644)  # an older driver's; a runtime would make a directory of it
+        state.discard(draft)
+        self._devices.copy_into(draft, minors)
+        draft.rename(devices)

@@ -1,0 +1,196 @@
+"""The node's own record of its cards. Anyone can annotate a pod, so this record decides."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import MappingProxyType
+from urllib.parse import quote
+
+from manager.containers.edits import ContainerEdits, Mount
+from manager.containers.files import ContainerFiles
+from manager.containers.state import State
+from manager.core.grants import Grant, Owner, Share, Snapshot, Tenancy
+from manager.core.stored import decode_grant, encode_grant
+from vcuda.common.errors import FormatError, UserError
+from vcuda.model.cards import Card
+from vcuda.model.requests import Placement, PodRequest, Usage, booking, total_usage
+from vcuda.placement.node import NoRoomError, Used, misfit
+from vcuda.tenants.pages import ComputePolicy
+
+log = logging.getLogger(__name__)
+
+
+class NodeCore:
+    """An owner's life is `grant`, `prepare` for each container, any `set_limit`, and `unprepare`.
+
+    Each holds the one lock throughout, and may be repeated. Readers take `snapshot`, and no lock.
+    """
+
+    def __init__(self, state: State, files: ContainerFiles, policy: ComputePolicy) -> None:
+        self.snapshot = Snapshot({}, {})
+        self._state = state
+        self._files = files
+        self._policy = policy
+        self._lock = threading.RLock()
+        self._stale_quotas: set[str] = set()  # by token
+        self._bookings: dict[str, Used] = {}  # by UID, as counted on `_booked_on`
+        self._booked_on: Sequence[Card] = ()
+
+    def load(self) -> None:
+        """Takes up the grants of the manager that ran before this one."""
+        with self._lock:
+            for path in self._state.stored_grants():
+                try:
+                    grant = decode_grant(
+                        path.read_bytes(), is_claim=path.parent == self._state.claims
+                    )
+                    self._publish(grant.owner.uid, grant)
+                except (OSError, FormatError) as error:
+                    kept = self._state.set_aside(path)
+                    log.warning("%s is set aside as %s: %s", path, kept, error)
+
+    def grant(
+        self,
+        owner: Owner,
+        request: PodRequest,
+        cards: Sequence[Card],
+        choose: Callable[[Used], Placement],
+        core_limit: int | None = None,
+    ) -> Grant:
+        """Books the cards that `choose` names, given what is in use. Raises NoRoomError."""
+        with self._lock:
+            if owner.uid not in self.snapshot.grants:
+                placement = choose(used := self.used(cards))
+                if problem := misfit(request, placement, cards, used):
+                    raise NoRoomError(problem)
+                self.take_over(Grant(owner, shares_on(request, placement, cards), core_limit))
+            return self.snapshot.grants[owner.uid]
+
+    def take_over(self, grant: Grant) -> None:
+        """Books cards whether or not they fit, as for an owner that is using them already."""
+        with self._lock:
+            if grant.owner.uid not in self.snapshot.grants:
+                self._publish(grant.owner.uid, grant)
+                log.debug("granted %s", grant)
+                if any(share.token for share in grant.shares):  # otherwise `prepare` stores it
+                    self._store(grant)
+
+    def edits(self, token: str) -> ContainerEdits:
+        """What a container with this token needs. None of it exists until `prepare`."""
+        return self._files.edits(self._state.tenant(token))
+
+    def prepare(
+        self,
+        uid: str,
+        container: str,
+        token: str,
+        working: Mapping[str, int],
+        old_mounts: Iterable[Mount] = (),
+    ) -> Tenancy:
+        """Stores the grant, and writes the container's files afresh. Raises UserError or OSError.
+
+        `working` has the minors of the cards with no fault, by UUID.
+        """
+        with self._lock:
+            if grant := self.snapshot.grants.get(uid):
+                self._store(grant.with_tokens({container: token}))
+            if not grant or (tenancy := self.snapshot.tenancies.get(token)) is None:
+                raise UserError(f"container {container} has no cards on this node; recreate it")
+            for card in tenancy.quota.cards:
+                if card.uuid not in working:
+                    # A static pod's UID is a hash of its manifest, so it would come back as itself.
+                    is_static = grant.owner.is_static
+                    renew = "change the pod's manifest" if is_static else "recreate the pod"
+                    raise UserError(
+                        f"this pod's card {card.uuid} is unhealthy or gone; "
+                        f"wait for it, or {renew} to get another"
+                    )
+            minors = [working[card.uuid] for card in tenancy.quota.cards]
+            self._files.write(tenancy.tenant, tenancy.name, tenancy.quota, minors, old_mounts)
+            return tenancy
+
+    def set_limit(self, uid: str, core_limit: int | None) -> None:
+        """Running programs follow it after the next `write_quotas`."""
+        with self._lock:
+            if grant := self.snapshot.grants.get(uid):
+                self._store(grant._replace(core_limit=core_limit))
+
+    def unprepare(self, uid: str) -> None:
+        """Frees the owner's cards. Its directories are deleted later, which may take long."""
+        with self._lock:
+            if grant := self.snapshot.grants.get(uid):
+                self._publish(uid, None)
+                self._path_of(grant.owner).unlink(missing_ok=True)
+
+    def write_quotas(self) -> None:
+        """Brings each quota file up to date, whether a limit or --compute-policy has changed."""
+        with self._lock:
+            for token in list(self._stale_quotas):
+                if tenancy := self.snapshot.tenancies.get(token):
+                    _write_quota(tenancy)
+                self._stale_quotas.remove(token)
+
+    def used(self, cards: Sequence[Card]) -> dict[int, Usage]:
+        with self._lock:
+            if cards != self._booked_on:
+                self._bookings, self._booked_on = {}, cards
+            for uid in self.snapshot.grants.keys() - self._bookings.keys():
+                grant = self.snapshot.grants[uid]
+                self._bookings[uid] = booking(grant.request, grant.placement(cards), cards)
+            return total_usage(self._bookings.values())
+
+    # With the lock held
+
+    def _path_of(self, owner: Owner) -> Path:
+        directory = self._state.claims if owner.is_claim else self._state.grants
+        return directory / quote(owner.uid, safe="")
+
+    def _store(self, grant: Grant) -> None:
+        # Not synced: a grant that a power cut damages is rebuilt from the pod's annotations.
+        self._state.create()
+        (path := self._path_of(grant.owner)).parent.mkdir(exist_ok=True)
+        self._state.write(path, encode_grant(grant), 0o600)
+        self._publish(grant.owner.uid, grant)
+
+    def _publish(self, uid: str, grant: Grant | None) -> None:
+        """Replaces the snapshot by one with this grant for the owner, or with none."""
+        grants = {key: one for key, one in self.snapshot.grants.items() if key != uid}
+        tenancies = {key: one for key, one in self.snapshot.tenancies.items() if one.uid != uid}
+        self._bookings.pop(uid, None)
+        if grant:
+            grants[uid] = grant
+            for share in (share for share in grant.shares if share.token):
+                tenancies[share.token] = Tenancy(
+                    uid,
+                    grant.owner.namespace,
+                    grant.owner.name,
+                    share.request.name,
+                    self._state.tenant(share.token),
+                    share.quota(grant.core_limit, self._policy),
+                )
+                self._stale_quotas.add(share.token)
+        self.snapshot = Snapshot(MappingProxyType(grants), MappingProxyType(tenancies))
+
+
+def shares_on(
+    request: PodRequest, placement: Placement, cards: Sequence[Card]
+) -> tuple[Share, ...]:
+    """A share for each container that `placement` gives a full set of these cards."""
+    by_minor, shares = {card.minor: card for card in cards}, []
+    for container in request.containers:
+        minors = placement.get(container.name, ())
+        if container.is_covered_by(minors) and all(minor in by_minor for minor in minors):
+            uuids = tuple(by_minor[minor].uuid for minor in minors)
+            caps = tuple(container.cap_on(by_minor[minor].size) for minor in minors)
+            shares.append(Share(container, uuids, caps))
+    return tuple(shares)
+
+
+def _write_quota(tenancy: Tenancy) -> None:
+    with suppress(FileNotFoundError):  # it is `prepare` that makes the directory
+        with suppress(FormatError):
+            if tenancy.tenant.quota() == tenancy.quota:
+                return
+        tenancy.tenant.write_quota(tenancy.quota)

@@ -1,0 +1,75 @@
+"""A grant on disk. These structs never change meaning: every later release must read them."""
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from manager.core.grants import Grant, Owner, Share
+from vcuda.common.errors import FormatError
+from vcuda.common.versions import read_versioned
+from vcuda.model.requests import ContainerRequest, Role
+
+FORMAT_VERSION = 1
+
+
+class ShareV1(msgspec.Struct, frozen=True):
+    container: str
+    role: Role
+    core: int  # of each card for a slice, and otherwise 100 for each card
+    memory: int  # the largest cap for a slice; for whole cards, what was preferred
+    cards: tuple[str, ...]
+    token: str = ""
+    # Only where the cap is a percentage, or the cards are exclusive and capped.
+    caps: tuple[int, ...] | UnsetType = UNSET
+    memory_percent: int | UnsetType = UNSET
+
+
+class GrantV1(msgspec.Struct, frozen=True):
+    uid: str
+    namespace: str
+    pod: str
+    shares: tuple[ShareV1, ...]
+    core_limit: int | None = None
+    inherited: bool = False
+    static: bool = False
+    version: int = FORMAT_VERSION
+
+
+def encode_grant(grant: Grant) -> bytes:
+    (uid, namespace, name, _, is_static), shares, core_limit, inherited = grant
+    stored = tuple(map(_stored_share, shares))
+    return msgspec.json.encode(
+        GrantV1(uid, namespace, name, stored, core_limit, inherited, is_static)
+    )
+
+
+def _stored_share(share: Share) -> ShareV1:
+    asked, percent = share.request, share.request.memory_percent
+    core = asked.total_core if asked.exclusive else asked.core_per_card
+    memory = asked.preferred_memory if asked.whole else max(share.caps)
+    caps = share.caps if percent or (asked.exclusive and not asked.whole) else UNSET
+    return ShareV1(
+        asked.name, asked.role, core, memory, share.cards, share.token, caps, percent or UNSET
+    )
+
+
+def decode_grant(data: bytes, *, is_claim: bool = False) -> Grant:
+    """Raises FormatError."""
+    stored = read_versioned("the grant", data, {1: GrantV1})
+    owner = Owner(stored.uid, stored.namespace, stored.pod, is_claim, stored.static)
+    return Grant(owner, tuple(map(share_from, stored.shares)), stored.core_limit, stored.inherited)
+
+
+def share_from(stored: ShareV1) -> Share:
+    request = ContainerRequest.from_total(stored.container, stored.core, stored.memory, stored.role)
+    request = request._replace(card_count=len(stored.cards))
+    if stored.caps is UNSET:
+        caps = (request.memory_per_card,) * len(stored.cards)
+    else:
+        caps, percent = stored.caps, stored.memory_percent or 0
+        memory = 0 if percent else stored.memory
+        request = request._replace(
+            memory_per_card=memory, memory_percent=percent, preferred_memory=0
+        )
+    if not caps or len(caps) != len(stored.cards):
+        raise FormatError("the grant is damaged (its cards and their caps do not pair up)")
+    return Share(request, stored.cards, caps, stored.token)

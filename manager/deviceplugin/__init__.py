@@ -1,0 +1,1 @@
+"""The front end that speaks the kubelet's device plugin protocol."""

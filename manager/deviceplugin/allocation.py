@@ -1,0 +1,147 @@
+"""The kubelet's two calls for a container, in their order.
+
+Allocate names no pod, so it only answers with paths under a fresh token. PreStartContainer learns
+whose token that is, grants the pod its cards, and has the core prepare the container.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from manager.cluster.pods import NodePod
+from manager.containers.edits import check_volumes
+from manager.deviceplugin import responses
+from manager.deviceplugin.api_pb2 import ContainerAllocateResponse
+from manager.deviceplugin.checkpoint import Checkpoint, Holding
+from manager.deviceplugin.sync import PodSync, owner_of
+from manager.frontend import Services
+from vcuda import dialects
+from vcuda.common.errors import UserError
+from vcuda.dialects.protocol import Dialect
+from vcuda.model.cards import Card
+from vcuda.model.requests import InvalidRequestError, Placement, booking, total_usage
+from vcuda.placement.node import NoRoomError, Used, misfit, place
+
+
+class PodGoneError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Allocator:
+    node: Services
+    checkpoint: Checkpoint
+    sync: PodSync
+    spoken: Sequence[Dialect]
+    node_labels: Callable[[], Mapping[str, str]]
+    allow_slices: bool
+
+    def allocate(
+        self, dialect: Dialect, resource: str, ids: Sequence[str]
+    ) -> ContainerAllocateResponse:
+        """It creates nothing, so no container can start without PreStartContainer."""
+        if resource != dialect.resources[0].name:
+            return ContainerAllocateResponse()
+        variables = dialect.container_variables(
+            len(ids), self.node.inventory.cards, self.node_labels()
+        )
+        token = self.node.state.new_tenant().directory.name
+        return responses.render(self.node.core.edits(token), variables)
+
+    def prestart(self, dialect: Dialect, resource: str, ids: Sequence[str]) -> None:
+        """Raises UserError to keep the container waiting; the kubelet then tries again."""
+        served, prepared_by = False, dialect.resources[0].name
+        for holding in self.checkpoint.holders(resource, ids):
+            try:
+                if resource == prepared_by:
+                    self._prepare(holding)
+                else:
+                    self._require(prepared_by, holding)
+                served = True
+            except PodGoneError:
+                continue  # the checkpoint can still list the pod that had these IDs before
+            except (UserError, OSError) as error:
+                if pod := self.node.pods.get(holding.pod_uid):
+                    self.node.events.record(pod, "GpuNotGranted", str(error), topic=str(error))
+                raise UserError(str(error)) from None
+        if not served:
+            raise UserError(f"no live pod holds these {resource} IDs in the kubelet's checkpoint")
+
+    def _require(self, resource: str, holding: Holding) -> None:
+        """A container that lacks its dialect's first resource would start with no card."""
+        wanted = (holding.pod_uid, holding.container, resource)
+        if all((h.pod_uid, h.container, h.resource) != wanted for h in self.checkpoint.holdings()):
+            dialects.amounts_of(self._pod(holding.pod_uid))  # which names the fault, if it can
+            raise UserError(f"the kubelet gave no {resource} to this pod; recreate it")
+
+    def _prepare(self, holding: Holding) -> None:
+        node, uid, edits = self.node, holding.pod_uid, holding.edits()
+        if responses.is_upstreams(edits):
+            return  # the kubelet replays all that it needs, and PodSync counts it
+        if uid not in node.core.snapshot.grants:  # so a restart needs no API server
+            self._grant(uid)
+        if (token := responses.token_in(node.state, edits)) is None:
+            raise UserError(
+                "this pod was admitted by another device plugin, or with another "
+                "--virtual-manager-path; recreate it"
+            )
+        working = node.inventory.working
+        node.on_prepared(node.core.prepare(uid, holding.container, token, working, edits.mounts))
+        if node.core.edits(token).libraries - edits.libraries and (pod := node.pods.get(uid)):
+            advice = "some of its libraries are only in /usr/local/nvidia/lib64; recreate the pod"
+            node.events.record(pod, "GpuDriverChanged", f"the driver was upgraded, and {advice}")
+
+    def _grant(self, uid: str) -> None:
+        """Gives the pod the cards that are recorded on it, or else chooses others."""
+        pod = self._pod(uid)
+        for container in dialects.gpu_containers(pod):
+            check_volumes(container)
+        if not self.allow_slices and not all(c.whole for c in dialects.amounts_of(pod).containers):
+            raise UserError("this node runs with --share-mode=false; ask for whole cards")
+        with suppress(NoRoomError):
+            return self._grant_by(pod, lambda *_: dialects.recorded_placement(pod))
+        # The extender may know of a pod's end, or of a pod's arrival, before we do.
+        self.node.pods.catch_up()
+        return self._grant_by(self._pod(uid), self._choose)
+
+    def _grant_by(
+        self, pod: NodePod, choose: Callable[[NodePod, Sequence[Card], Used], Placement]
+    ) -> None:
+        core, cards = self.node.core, self.node.inventory.cards
+        if (uncounted := self.sync.count_pods()) and pod.kubelet_uid not in core.snapshot.grants:
+            raise UserError(
+                f"pod {uncounted[0]} runs on this node's cards and cannot be read, so no card is "
+                "known to be free; see gpu-manager's log, and correct or delete that pod"
+            )
+        request, limit = dialects.request_of(pod, self.spoken), dialects.core_limit(pod)
+        core.grant(owner_of(pod), request, cards, lambda used: choose(pod, cards, used), limit)
+
+    def _choose(self, pod: NodePod, cards: Sequence[Card], used: Used) -> Placement:
+        request, recorded = dialects.request_of(pod, self.spoken), dialects.recorded_placement(pod)
+        if (problem := misfit(request, recorded, cards, used)) is None:
+            return recorded
+        started = {pod.kubelet_uid, *self.node.core.snapshot.grants}
+        waiting = (p for uid, p in (self.node.pods.live or {}).items() if uid not in started)
+        placement = place(request, cards, with_recorded(waiting, self.spoken, cards, used))
+        if recorded:
+            message = f"the cards recorded on the pod were not followed: {problem}"
+            self.node.events.record(pod, "GpuPlacementChanged", message)
+        return placement
+
+    def _pod(self, uid: str) -> NodePod:
+        pod = self.node.pods.get(uid) or self.node.pods.catch_up().get(uid)
+        if pod is None:
+            raise PodGoneError(uid)
+        return pod
+
+
+def with_recorded(
+    pods: Iterable[NodePod], spoken: Sequence[Dialect], cards: Sequence[Card], used: Used
+) -> Used:
+    """What will be in use once these pods have started on the cards recorded on them."""
+    for pod in pods:
+        with suppress(InvalidRequestError):
+            request, recorded = dialects.request_of(pod, spoken), dialects.recorded_placement(pod)
+            if misfit(request, recorded, cards, used) is None:
+                used = total_usage([used, booking(request, recorded, cards)])
+    return used

@@ -1,0 +1,99 @@
+"""A device plugin for each resource that the node serves, and the loops that keep them going."""
+
+from collections.abc import Callable
+from functools import partial
+
+from manager.deviceplugin import offers, server
+from manager.deviceplugin.allocation import Allocator
+from manager.deviceplugin.annotations import PodAnnotations
+from manager.deviceplugin.checkpoint import Checkpoint, Holding
+from manager.deviceplugin.sync import PodSync
+from manager.frontend import FrontEnd, Services
+from manager.publishing import NodeRecord
+from manager.settings import Settings
+from vcuda.common.loops import Loop, run_each
+from vcuda.kube import Client
+
+ANNOTATE_SECONDS = 5  # besides being woken by each change
+CLEANING_SAMPLES = 5  # sample periods between cleanings
+
+
+class DevicePlugins(FrontEnd):
+    def __init__(
+        self,
+        settings: Settings,
+        client: Client,
+        services: Services,
+        record: NodeRecord,
+        on_registered: Callable[[], None],
+    ) -> None:
+        self._node = services
+        self._on_registered = on_registered
+        self._checkpoint = Checkpoint(settings.plugin_directory)
+        spoken = settings.dialects
+        self._sync = sync = PodSync(services, self._checkpoint, spoken)
+        allocator = Allocator(
+            services, self._checkpoint, sync, spoken, lambda: record.labels, settings.share_mode
+        )
+        self._plugins = {
+            resource: server.Plugin(
+                resource.name,
+                settings.plugin_directory / resource.socket,
+                partial(allocator.allocate, dialect, resource.name),
+                partial(allocator.prestart, dialect, resource.name),
+            )
+            for dialect in spoken
+            if dialect.is_served
+            for resource in dialect.resources
+        }
+        annotations = PodAnnotations(client, services.pods, services.core, spoken)
+        self._pods_loop = Loop(
+            "pods",
+            lambda: annotations.publish(services.inventory.cards),
+            ANNOTATE_SECONDS,
+            rest=0.1,
+        )
+        self._kubelet_loop = Loop("kubelet", self._stay_registered, server.POLL_SECONDS)
+        cleaning = partial(
+            run_each, sync.warn_of_inherited_pods, sync.warn_of_lost_state, sync.clean
+        )
+        period = CLEANING_SAMPLES * settings.sample_period
+        self.loops = (self._kubelet_loop, self._pods_loop, Loop("cleaning", cleaning, period))
+
+    def check_cards(self) -> None:
+        for resource in self._plugins:
+            offers.check_size(resource, self._node.inventory.cards)
+
+    def sync(self) -> None:
+        self._pods_loop.wake()
+        run_each(self._sync.count_pods, self._sync.resize, self._offer)
+
+    def unready(self) -> list[str]:
+        missing = (plugin.resource for plugin in self._plugins.values() if not plugin.registered)
+        problems = [self._kubelet_loop.problem, *(f"{one} is not registered" for one in missing)]
+        return list(filter(None, problems))
+
+    def reconnect(self) -> None:
+        for plugin in self._plugins.values():
+            plugin.reconnect()
+
+    def stop(self) -> None:
+        self._kubelet_loop.join(server.REGISTER_SECONDS)
+        for plugin in self._plugins.values():
+            plugin.stop()
+
+    def _offer(self) -> None:
+        node, holdings = self._node, list[Holding]()
+        try:
+            holdings = self._checkpoint.holdings()
+        finally:  # even a damaged checkpoint must not keep us from registering
+            cards, grants, live = node.inventory.cards, node.core.snapshot.grants, node.pods.live
+            for resource, plugin in self._plugins.items():
+                plugin.offer(offers.offer_of(resource, cards, holdings, grants, live))
+                if not plugin.registered:
+                    self._kubelet_loop.wake()
+
+    def _stay_registered(self) -> None:
+        for plugin in self._plugins.values():
+            if plugin.stay_registered():
+                self._on_registered()

@@ -1,0 +1,136 @@
+"""Keeps the core in step with the node's pods. Nothing here calls the API server."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from manager.cluster.pods import NodePod
+from manager.containers.edits import ContainerEdits
+from manager.core.grants import Grant, Owner
+from manager.core.node import shares_on
+from manager.deviceplugin.checkpoint import Checkpoint
+from manager.deviceplugin.responses import given_minors, is_upstreams, token_in
+from manager.frontend import Services
+from vcuda import dialects
+from vcuda.dialects.protocol import Dialect
+from vcuda.kube.unreadable import UnreadableError
+from vcuda.model.requests import InvalidRequestError
+
+HOUR = 3600
+
+
+def owner_of(pod: NodePod) -> Owner:
+    return Owner(
+        pod.kubelet_uid, pod.metadata.namespace, pod.metadata.name, is_static=pod.is_static
+    )
+
+
+class PodSync:
+    def __init__(
+        self, services: Services, checkpoint: Checkpoint, spoken: Sequence[Dialect]
+    ) -> None:
+        self._state, self._core, self._inventory, self._pods, self._events, _ = services
+        self._checkpoint = checkpoint
+        self._dialects = spoken
+        self._lock = threading.Lock()
+
+    def count_pods(self) -> list[str]:
+        """Frees the cards of pods that have ended, and adopts running pods that have no grant.
+
+        Returns the names of those that run on cards and cannot be read, and so are not counted.
+        """
+        with self._lock:
+            grants = self._core.snapshot.grants  # first: each was made from a pod seen by now
+            if (live := self._pods.live) is None:
+                return []
+            for uid in grants.keys() - live.keys():
+                if not grants[uid].owner.is_claim and not self._may_still_run(grants[uid].owner):
+                    self._core.unprepare(uid)
+            unknown = {uid for uid in live.keys() - grants.keys() if _may_ask_for_gpu(live[uid])}
+            prepared_by = {dialect.resources[0].name for dialect in self._dialects}
+            allocated: dict[str, dict[str, ContainerEdits]] = defaultdict(dict)
+            for holding in self._checkpoint.holdings() if unknown else ():
+                if holding.pod_uid in unknown and holding.resource in prepared_by:
+                    allocated[holding.pod_uid][holding.container] = holding.edits()
+            uncounted = []
+            for uid, edits in allocated.items():
+                try:
+                    self._adopt(live[uid], edits)
+                except UnreadableError:
+                    uncounted.append(live[uid].full_name)
+                except InvalidRequestError:
+                    continue  # no plugin starts such a pod
+            return uncounted
+
+    def _may_still_run(self, owner: Owner) -> bool:
+        """A static pod outlives its mirror. The kubelet forgets it before admitting another."""
+        return owner.is_static and any(h.pod_uid == owner.uid for h in self._checkpoint.holdings())
+
+    def _adopt(self, pod: NodePod, edits: Mapping[str, ContainerEdits]) -> None:
+        inherited = any(map(is_upstreams, edits.values()))
+        # A container's ID shows that it has started. Unlike an annotation, it cannot be forged.
+        if not inherited and not any(s.runtime_id and s.name in edits for s in pod.statuses):
+            return
+        placement, limit = dict(dialects.recorded_placement(pod)), None
+        for container, own in edits.items():
+            if given := given_minors(own, self._inventory.gpus):
+                placement[container] = given
+        request = dialects.gpu_amounts_of(pod, self._dialects)
+        with suppress(InvalidRequestError):
+            limit = dialects.core_limit(pod)
+        tokens = {name: token_in(self._state, own) or "" for name, own in edits.items()}
+        if shares := shares_on(request, placement, self._inventory.cards):
+            grant = Grant(owner_of(pod), shares, limit, inherited)
+            self._core.take_over(grant if inherited else grant.with_tokens(tokens))
+
+    def resize(self) -> None:
+        """Takes each pod's core limit from its annotation. A bad value changes nothing."""
+        for uid, grant in self._core.snapshot.grants.items():
+            if (pod := self._pods.get(uid)) is None:
+                continue
+            try:
+                if (limit := dialects.core_limit(pod)) != grant.core_limit:
+                    self._core.set_limit(uid, limit)
+            except InvalidRequestError as error:
+                message = f"{error}; the limit is unchanged"
+                self._events.record(pod, "GpuResizeRefused", message, topic=message)
+
+    def warn_of_inherited_pods(self) -> None:
+        for uid, grant in self._core.snapshot.grants.items():
+            if grant.inherited and (pod := self._pods.get(uid)):
+                message = (
+                    "this pod was admitted by the device plugin that ran here before: its cards "
+                    "are counted, but vcuda's limits do not bind it; recreate it"
+                )
+                self._events.record(pod, "GpuPodInherited", message, every=HOUR)
+
+    def warn_of_lost_state(self) -> None:
+        for tenancy in self._core.snapshot.tenancies.values():
+            pod = self._pods.get(tenancy.uid)
+            if pod and pod.is_running(tenancy.container) and not tenancy.tenant.config.exists():
+                message = (
+                    f"the node lost its GPU state for container {tenancy.container}: running "
+                    "processes keep their limits but new ones cannot use CUDA; restart the pod"
+                )
+                self._events.record(pod, "GpuStateLost", message, topic=tenancy.token, every=HOUR)
+
+    def clean(self) -> None:
+        """Deletes the directories of containers whose pods are gone."""
+        self._state.create()
+        tokens = self._state.tokens()  # first: a directory is made only after its tenancy
+        live = self._pods.live
+        if live is not None and (unknown := tokens - self._core.snapshot.tenancies.keys()):
+            for holding in self._checkpoint.holdings():
+                if holding.pod_uid in live:
+                    unknown.discard(token_in(self._state, holding.edits()) or "")
+            for token in unknown:
+                self._state.discard(self._state.tenant(token).directory)
+        self._state.empty_trash()
+
+
+def _may_ask_for_gpu(pod: NodePod) -> bool:
+    try:
+        return bool(pod.lost_fields or dialects.gpu_containers(pod))
+    except UnreadableError:
+        return True

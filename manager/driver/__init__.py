@@ -1,1 +1,0 @@
-"""The host's NVIDIA driver: its files, its device nodes and NVML."""

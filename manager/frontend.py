@@ -1,0 +1,38 @@
+"""What a front end is given, and what it does. It speaks one of the kubelet's protocols."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from manager.cards.inventory import Inventory
+from manager.cluster.events import Events
+from manager.cluster.pods import Pods
+from manager.containers.state import State
+from manager.core.grants import Tenancy
+from manager.core.node import NodeCore
+from vcuda.common.loops import Loop
+
+
+class Services(NamedTuple):
+    state: State
+    core: NodeCore
+    inventory: Inventory
+    pods: Pods
+    events: Events
+    on_prepared: Callable[[Tenancy], None]  # call it before the container starts
+
+
+class FrontEnd(Protocol):
+    loops: Sequence[Loop]  # the node starts and stops them
+
+    def check_cards(self) -> None:
+        """Raises UserError if it cannot offer the cards that the node has."""
+
+    def sync(self) -> None:
+        """Pods or cards may have changed: update the core, and what the kubelet is offered."""
+
+    def unready(self) -> list[str]:
+        """Why the kubelet could not start a GPU pod through it now."""
+
+    def reconnect(self) -> None: ...
+
+    def stop(self) -> None: ...

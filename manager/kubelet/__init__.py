@@ -1,1 +1,0 @@
-"""The kubelet's side: its device plugin protocol and its checkpoint."""

@@ -1,0 +1,126 @@
+"""Who uses the cards, by the driver's own account rather than by what tenants say."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from manager.cards.nvml import Nvml
+from manager.cluster.pods import NodePod, Pods
+from manager.core.grants import Tenancy
+from manager.monitoring import processes
+from manager.monitoring.processes import Origin
+from vcuda.model.cards import Card
+
+
+@dataclass
+class Use:
+    """One container's use of one card. None is unknown."""
+
+    memory: int | None
+    percent: float | None
+    pids: list[int] = field(default_factory=list)
+    unlimited: list[int] = field(default_factory=list)  # those without the library
+    cgroups: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class UnmanagedProcess:
+    """A process on a card from a container that was granted none, or from the host."""
+
+    pid: int
+    pod: NodePod | None
+
+
+@dataclass
+class UsageSample:
+    uses: dict[tuple[str, str], Use] = field(default_factory=dict)  # by token and card UUID
+    unmanaged: dict[str, list[UnmanagedProcess]] = field(default_factory=dict)  # by card UUID
+    is_blind: bool = False  # outside the host's PID namespace, NVML's PIDs mean nothing
+
+
+class UsageSampler:
+    def __init__(self, nvml: Nvml, pods: Pods) -> None:
+        self._nvml = nvml
+        self._pods = pods
+        self._origins: dict[int, Origin | None] = {}
+        self._limited: set[int] = set()
+
+    def take(
+        self,
+        cards: Sequence[Card],
+        tenancies: Mapping[str, Tenancy],
+        speakers: Mapping[str, Set[int]],
+    ) -> UsageSample:
+        """`speakers` has the PIDs on each container's socket. A silent card is left out."""
+        readings = {c.uuid: self._nvml.process_memory(c.uuid, graphics=True) for c in cards}
+        pids = {pid for reading in readings.values() for pid in reading or ()}
+        tokens = {
+            pid: token for token, own in speakers.items() for pid in own if token in tenancies
+        }
+        self._remember(pids, tokens.keys())
+        if 0 in tokens:
+            return UsageSample(is_blind=True)
+        sample = UsageSample()
+        for uuid, reading in readings.items():
+            if reading is not None:
+                self._count_card(sample, uuid, reading, tenancies, tokens)
+        return sample
+
+    def _remember(self, pids: Set[int], speaking: Set[int]) -> None:
+        known = self._origins
+        self._origins = {p: known[p] if p in known else processes.origin_of(p) for p in pids}
+        self._limited = {
+            pid
+            for pid in pids
+            if pid in self._limited or pid in speaking or processes.has_ledger_mapped(pid)
+        }
+
+    def _count_card(
+        self,
+        sample: UsageSample,
+        uuid: str,
+        reading: Mapping[int, int | None],
+        tenancies: Mapping[str, Tenancy],
+        tokens: Mapping[int, str],
+    ) -> None:
+        percents = self._nvml.process_percent(uuid) if reading else {}
+        idle = None if percents is None else 0.0
+        for token, tenancy in tenancies.items():
+            if any(card.uuid == uuid for card in tenancy.quota.cards):
+                sample.uses[token, uuid] = Use(0, idle)
+        sample.unmanaged[uuid] = []
+        for pid, memory in reading.items():
+            owner = tokens.get(pid) or self._owner(pid, tenancies.values())
+            if isinstance(owner, UnmanagedProcess):
+                sample.unmanaged[uuid].append(owner)
+            elif owner:
+                use = sample.uses.setdefault((owner, uuid), Use(0, idle))
+                use.memory = (
+                    None if None in (memory, use.memory) else (use.memory or 0) + (memory or 0)
+                )
+                if percents and use.percent is not None:
+                    use.percent += percents.get(pid, 0)
+                use.pids.append(pid)
+                if pid not in self._limited:
+                    use.unlimited.append(pid)
+                if (
+                    (origin := self._origins[pid])
+                    and origin.cgroup
+                    and origin.pod_uid == tenancies[owner].uid
+                ):
+                    use.cgroups.add(origin.cgroup)
+
+    def _owner(self, pid: int, tenancies: Iterable[Tenancy]) -> str | UnmanagedProcess | None:
+        """The token of its container. None while the pod's status has yet to name that."""
+        origin = self._origins[pid]
+        if origin is None:
+            return UnmanagedProcess(pid, None)
+        pod = self._pods.get(origin.pod_uid)
+        tokens = {
+            tenancy.container: tenancy.token
+            for tenancy in tenancies
+            if tenancy.uid == origin.pod_uid
+        }
+        for status in pod.statuses if pod else ():
+            if status.runtime_id.endswith(origin.container_id):
+                return tokens.get(status.name) or UnmanagedProcess(pid, pod)
+        return None if tokens else UnmanagedProcess(pid, pod)

@@ -1,0 +1,17 @@
+/* The background thread that reports to the manager, learns what the driver has taken by itself,
+ * and follows changes to the quota. It sleeps while the program leaves the card alone. */
+#pragma once
+#include "core/tenant.h"
+
+void monitor_refusal(int card, int64_t asked, int64_t used);
+
+/* A call has changed the card's memory by an amount that only NVML can tell, so a measurement is
+ * owed. This does not wait for it. The other arguments are those of usage_guess. */
+void monitor_owe(int card, int64_t guess, int64_t refund);
+/* Corrects the usage by a new reading from NVML, and says whether there was one. It waits at most a
+ * second, and after that not at all until the manager is heard from again. */
+bool monitor_measure(int card);
+/* The same, only if a measurement is owed. Says whether one was. */
+bool monitor_measure_if_owed(int card);
+/* Whether the usage has changed since NVML's last reading was asked for, or it is yet to come. */
+bool monitor_is_behind(int card);

@@ -1,0 +1,11 @@
+/* NVML's reading for this process, read without a manager. NVML speaks in host PIDs, which a
+ * container cannot learn. Ours counts as proven only if NVML did not list it just before our first
+ * context, and does afterwards. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+void own_reading_before_context(int card);
+bool own_reading_is_possible(void);
+/* Bytes, or 0 if there is no proven reading. It takes milliseconds, so hold no lock. */
+uint64_t own_reading(int card);

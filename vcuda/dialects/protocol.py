@@ -1,0 +1,91 @@
+"""What a dialect is: one system's way to ask for cards, and to record which ones a pod got."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from vcuda.dialects.amounts import asks_for
+from vcuda.kube.objects import Container, Node, Pod
+from vcuda.model.cards import Card
+from vcuda.model.requests import Placement, PodRequest
+from vcuda.placement.counting import NodeCapacity
+
+
+@dataclass(frozen=True)
+class Resource:
+    """An extended resource, which a device plugin of its own offers to the kubelet."""
+
+    name: str
+    socket: str
+    units: Callable[[Sequence[Card]], int]  # how much of it these cards amount to
+
+
+class Dialect(Protocol):
+    """Subclass it, and list the subclass in `vcuda.dialects.DIALECTS`.
+
+    Call its methods through that package's functions, which guard against a parser's slip.
+    """
+
+    resources: Sequence[
+        Resource
+    ]  # the first one's plugin prepares a container; the others only count
+    is_served: bool = True  # whether this node offers them; its pods are counted either way
+
+    # The request
+
+    def read_request(self, pod: Pod) -> PodRequest:
+        """What the spec asks in this dialect, which may be nothing. Raises InvalidRequestError."""
+
+    def is_spoken_by(self, pod: Pod) -> bool:
+        return any(self.is_used_by(container) for _, container in pod.containers_in_start_order())
+
+    def is_used_by(self, container: Container) -> bool:
+        return asks_for(container, self.resources[0].name)
+
+    def default_core_limit(self, pod: Pod) -> int | None:
+        """The percent that its slices may burst to, where no annotation says."""
+        return None
+
+    # The record, in the pod's annotations
+
+    def read_placement(self, pod: Pod) -> Placement:
+        """The cards that the record names, leaving out what is absent or unreadable."""
+
+    def is_assigned(self, pod: Pod) -> bool:
+        """Whether the record is the node's, and not only the extender's."""
+
+    def scheduled_record(
+        self, pod: Pod, node: str, capacity: NodeCapacity, placement: Placement, now_ns: int
+    ) -> dict[str, str]:
+        """What the extender writes when it has chosen."""
+
+    def assigned_record(
+        self, pod: Pod, placement: Placement, cards: Sequence[Card]
+    ) -> dict[str, str]:
+        """What the node writes when it has given the cards. A repeat must change nothing."""
+
+    # The node
+
+    def on_node(self, settings: Mapping[str, Any]) -> "Dialect":
+        """The dialect as a gpu-manager with these settings speaks it."""
+        return self
+
+    def stated_resources(self, cards: Sequence[Card]) -> dict[str, int]:
+        """Amounts that no plugin offers, which gpu-manager writes into the node's status."""
+        return {}
+
+    def cards_from_capacity(self, node: Node) -> tuple[Card, ...]:
+        """The cards of a node that runs this system's own plugin."""
+        return ()
+
+    def memory_unit_of(self, node: Node, card_count: int) -> int:
+        """Where each node chooses the unit of memory: this node's, in bytes. Otherwise 0."""
+        return 0
+
+    # The container
+
+    def container_variables(
+        self, units: int, cards: Sequence[Card], node_labels: Mapping[str, str]
+    ) -> dict[str, str]:
+        """For a container that has `units` of the first resource, on a node with these cards."""
+        return {}

@@ -1,0 +1,78 @@
+"""A node's cards, and the annotation in which its manager publishes them."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+
+from vcuda.common.errors import FormatError, UserError
+from vcuda.common.versions import Versioned, read_versioned
+
+CARDS_ANNOTATION = "vcuda.io/cards"
+FORMAT_VERSION = 1
+MAX_CARDS = 64
+MAX_CARD_SIZE = 1 << 44
+EVERY_MINOR = tuple(range(256))
+
+
+class Link(StrEnum):
+    """The path between two cards, closest first, named as in `nvidia-smi topo -m`."""
+
+    NVLINK = "NV"
+    SAME_SWITCH = "PIX"
+    SEVERAL_SWITCHES = "PXB"
+    HOST_BRIDGE = "PHB"
+    SAME_NUMA_NODE = "NODE"
+    ACROSS_NUMA_NODES = "SYS"
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One card. Placements name it by `minor`, the N of /dev/nvidiaN."""
+
+    minor: int
+    size: int  # bytes that tenants may book
+    uuid: str = ""
+    model: str = ""
+    healthy: bool = True
+    links: dict[int, Link] = {}  # by the other card's minor; an absent one counts as farthest
+
+
+class _CardV1(msgspec.Struct, omit_defaults=True):
+    """A card in the annotation. It is apart from Card, so that Card can change and this cannot."""
+
+    minor: Annotated[int, msgspec.Meta(ge=0, le=EVERY_MINOR[-1])]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_CARD_SIZE)]
+    uuid: str = ""
+    model: str = ""
+    healthy: bool = True
+    links: dict[int, Link] = {}
+
+
+class _CardsV1(Versioned):
+    cards: Annotated[list[_CardV1], msgspec.Meta(max_length=MAX_CARDS)]
+
+
+def encode_cards(cards: Iterable[Card]) -> str:
+    stored = [_CardV1(c.minor, c.size, c.uuid, c.model, c.healthy, c.links) for c in cards]
+    return msgspec.json.encode(_CardsV1(FORMAT_VERSION, stored)).decode()
+
+
+def decode_cards(text: str) -> tuple[Card, ...]:
+    """The cards in a node's annotation, by minor. Raises FormatError."""
+    fix = "restart the node's gpu-manager"
+    stored = read_versioned(CARDS_ANNOTATION, text, {1: _CardsV1}, fix).cards
+    if len({card.minor for card in stored}) < len(stored):
+        raise FormatError(f"{CARDS_ANNOTATION} is damaged (two cards have the same minor)", fix)
+    stored.sort(key=lambda card: card.minor)
+    return tuple(Card(**msgspec.structs.asdict(card)) for card in stored)
+
+
+def equal_cards(count: int, total_size: int, model: str = "") -> tuple[Card, ...]:
+    """The cards of a node that states only its capacity, as upstream's daemons do."""
+    if count > MAX_CARDS or total_size > count * MAX_CARD_SIZE > 0:
+        raise UserError(
+            f"a capacity of {count} cards and {total_size} bytes is beyond the limit of "
+            f"{MAX_CARDS} cards of 16 TiB; check the node's device plugin"
+        )
+    return tuple(Card(minor=minor, size=total_size // count, model=model) for minor in range(count))

@@ -1,0 +1,1 @@
+"""The Python side of the simulated card: making a node, and the profiles of real cards."""

@@ -1,0 +1,1 @@
+"""What Python shares with libvcuda.so. No other package reads native/include/formats.h."""
