@@ -149,9 +149,8 @@ class Daemon:
         return verdict([f"the {loop.name} loop is stuck" for loop in loops if loop.stuck])
 
     def _readiness(self) -> Reply:
-        return verdict(
-            self._node.unready() if self._node else [self._driver_loop.problem or "starting"]
-        )
+        waiting = [self._driver_loop.problem or "starting"]
+        return verdict(self._node.unready() if self._node else waiting)
 
 
 def _tell_systemd_of_start() -> None:

@@ -155,11 +155,10 @@ class ManagedNode:
                 self._upkeep_loop.wake()
 
     def _keep_up(self) -> None:
-        run_each(
-            self._front_end.sync,
-            self._core.write_quotas,
-            lambda: self._reports.follow(lambda: self._core.snapshot.tenancies),
-        )
+        run_each(self._front_end.sync, self._core.write_quotas, self._listen_to_tenants)
+
+    def _listen_to_tenants(self) -> None:
+        self._reports.follow(lambda: self._core.snapshot.tenancies)
 
     def _publish_cards(self) -> None:
         self._node_record.publish(self._inventory.cards, self._nvml.driver_version)

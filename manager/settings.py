@@ -1,24 +1,21 @@
 """gpu-manager's command line."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import vcuda
 from manager.cards.labels import parse_labels
 from manager.upstream.files import extra_devices, extra_driver_files
 from vcuda.common.flags import FlagParser, is_port, with_environment
-from vcuda.dialects import DIALECTS, gpushare
+from vcuda.dialects import DIALECTS
 from vcuda.dialects.protocol import Dialect
 from vcuda.host import kubelet
 from vcuda.tenants.directory import NODE_STATE_DIRECTORY
 from vcuda.tenants.pages import ComputePolicy
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,10 +41,11 @@ class Settings:
     query_addr: str
     query_port: int
     verbosity: int
+    flags: Mapping[str, object] = field(default_factory=dict)  # all, for the dialects' own
 
     @property
     def dialects(self) -> list[Dialect]:
-        return [dialect.on_node(vars(self)) for dialect in DIALECTS]
+        return [dialect.on_node({**self.flags, **vars(self)}) for dialect in DIALECTS]
 
 
 def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
@@ -99,14 +97,8 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         help="more libraries and programs for /usr/local/nvidia, in Tencent's format",
     )
     parser.add_switch("--share-mode", default=True, help="false refuses slices (default: true)")
-    parser.add_switch("--gpushare", help=f"offer {gpushare.MEMORY} as well")
-    flag(
-        "--memory-unit",
-        type=_memory_unit,
-        default=gpushare.DEFAULT_MEMORY_UNIT,
-        metavar="GiB|MiB",
-        help=f"of {gpushare.MEMORY} (default: GiB)",
-    )
+    for dialect in DIALECTS:
+        dialect.add_flags(parser)
     parser.add_switch("--health-check", default=True, help="false ignores Xids (default: true)")
     flag(
         "--compute-policy",
@@ -145,8 +137,8 @@ def parse_settings(arguments: Sequence[str] | None = None) -> Settings:
         *("--timeout", "--token"),
         switches=("--mps", "--query-kubelet"),
     )
-    given = parser.parse(with_environment(sys.argv[1:] if arguments is None else arguments))
-    return Settings(**{field.name: getattr(given, field.name) for field in fields(Settings)})
+    given = vars(parser.parse(with_environment(sys.argv[1:] if arguments is None else arguments)))
+    return Settings(**{f.name: given[f.name] for f in fields(Settings)[:-1]}, flags=given)
 
 
 def _absolute(text: str) -> Path:
@@ -175,9 +167,3 @@ def _port(text: str) -> int:
     if not is_port(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
     return int(text)
-
-
-def _memory_unit(text: str) -> int:
-    if text not in gpushare.MEMORY_UNITS:  # upstream goes on too
-        log.warning("--memory-unit=%r is neither GiB nor MiB; taking GiB", text[:40])
-    return gpushare.MEMORY_UNITS.get(text, gpushare.DEFAULT_MEMORY_UNIT)

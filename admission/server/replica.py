@@ -1,6 +1,7 @@
 """One running extender: its cache, the informers that feed it, and its background loop."""
 
 import time
+from typing import Any
 
 from admission.cache.cluster import Cache, Reservation
 from admission.cache.pending import PendingPods
@@ -30,22 +31,18 @@ class Replica:
             watch_withdrawals(client, cache.see_withdrawn),
         )
         self._lease = Lease(client, *lease, self._pods.relist) if lease else None
-        self._upkeep_loop = Loop("upkeep", self.upkeep, UPKEEP_SECONDS)
+        self._threads: list[Informer[Any] | Loop] = [*self._informers]
+        self._threads += [self._lease.informer] if self._lease else []
+        self._threads.append(Loop("upkeep", self.upkeep, UPKEEP_SECONDS))
         self.extender = Extender(client, cache, self._pending, self._ensure_may_place)
 
     def start(self) -> None:
-        for informer in self._informers:
-            informer.start()
-        if self._lease:
-            self._lease.informer.start()
-        self._upkeep_loop.start()
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
-        self._upkeep_loop.stop()
-        for informer in self._informers:
-            informer.stop()
-        if self._lease:
-            self._lease.informer.stop()
+        for thread in reversed(self._threads):
+            thread.stop()
 
     @property
     def ready(self) -> bool:

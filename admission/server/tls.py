@@ -20,7 +20,7 @@ class Certificate:
                 self.context.load_verify_locations(client_ca)
             except OSError as error:
                 raise _unusable(client_ca, error) from error
-            self.context.verify_mode = ssl.CERT_OPTIONAL  # probes have none; the verbs insist
+            self.context.verify_mode = ssl.CERT_OPTIONAL  # probes have none; the verbs require one
 
     def refresh(self) -> None:
         """New connections get the new pair. A pair that does not load leaves the old in use."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from http import HTTPStatus
 
 from admission.cache.cluster import Cache, Verdict
@@ -131,11 +132,11 @@ class Extender:
     def prioritize(self, body: bytes) -> list[Json]:
         """From 10 for the cheapest node down to 1, by rank; 0 where the pod does not fit."""
         offer = Offer.decode(body)
-        request = _request_or_nothing(offer.pod)
         costs: dict[str, float] = {}
-        if request.containers:
-            self._ensure_may_place()
-            costs = self._cache.costs(offer.pod.metadata.uid, request, offer.names)
+        with suppress(InvalidRequestError):
+            if (request := request_of(offer.pod)).containers:
+                self._ensure_may_place()
+                costs = self._cache.costs(offer.pod.metadata.uid, request, offer.names)
         levels = sorted(set(costs.values()))
         steps = max(len(levels) - 1, 1)
         scores = {
@@ -198,10 +199,3 @@ class Extender:
             for node, victims in preemption.victims.items()
             if self._cache.fits_without(uid, request, node, set(victims.uids))
         )
-
-
-def _request_or_nothing(pod: Pod) -> PodRequest:
-    try:
-        return request_of(pod)
-    except InvalidRequestError:
-        return PodRequest()

@@ -66,10 +66,8 @@ class Inventory:
             elif gpu.uuid not in self._left_out:
                 self._left_out.add(gpu.uuid)
                 self._gpus.pop(gpu.uuid, None)
-                advice = (
-                    "is in MIG mode and is left out; to share it, stop gpu-manager and turn MIG off"
-                )
-                self._announce("CardLeftOut", f"{_name(gpu)} {advice}", True)
+                advice = "is left out; to share it, stop gpu-manager and turn MIG off"
+                self._announce("CardLeftOut", f"{_name(gpu)} is in MIG mode and {advice}", True)
         if arrived:
             self._links = {
                 uuid: self._nvml.links(gpu, [g for g in self._gpus.values() if g is not gpu])

@@ -42,10 +42,9 @@ class NodeCore:
         """Takes up the grants of the manager that ran before this one."""
         with self._lock:
             for path in self._state.stored_grants():
+                is_claim = path.parent == self._state.claims
                 try:
-                    grant = decode_grant(
-                        path.read_bytes(), is_claim=path.parent == self._state.claims
-                    )
+                    grant = decode_grant(path.read_bytes(), is_claim=is_claim)
                     self._publish(grant.owner.uid, grant)
                 except (OSError, FormatError) as error:
                     kept = self._state.set_aside(path)

@@ -35,11 +35,10 @@ class GrantV1(msgspec.Struct, frozen=True):
 
 
 def encode_grant(grant: Grant) -> bytes:
-    (uid, namespace, name, _, is_static), shares, core_limit, inherited = grant
-    stored = tuple(map(_stored_share, shares))
-    return msgspec.json.encode(
-        GrantV1(uid, namespace, name, stored, core_limit, inherited, is_static)
-    )
+    uid, namespace, name, _, is_static = grant.owner
+    shares = tuple(map(_stored_share, grant.shares))
+    stored = GrantV1(uid, namespace, name, shares, grant.core_limit, grant.inherited, is_static)
+    return msgspec.json.encode(stored)
 
 
 def _stored_share(share: Share) -> ShareV1:
@@ -60,16 +59,12 @@ def decode_grant(data: bytes, *, is_claim: bool = False) -> Grant:
 
 
 def share_from(stored: ShareV1) -> Share:
-    request = ContainerRequest.from_total(stored.container, stored.core, stored.memory, stored.role)
-    request = request._replace(card_count=len(stored.cards))
-    if stored.caps is UNSET:
-        caps = (request.memory_per_card,) * len(stored.cards)
-    else:
-        caps, percent = stored.caps, stored.memory_percent or 0
-        memory = 0 if percent else stored.memory
-        request = request._replace(
-            memory_per_card=memory, memory_percent=percent, preferred_memory=0
-        )
-    if not caps or len(caps) != len(stored.cards):
+    count, percent = len(stored.cards), stored.memory_percent or 0
+    asked = ContainerRequest.from_total(stored.container, stored.core, stored.memory, stored.role)
+    caps = (asked.memory_per_card,) * count
+    if stored.caps is not UNSET:
+        caps, memory = stored.caps, 0 if percent else stored.memory
+        asked = asked._replace(memory_per_card=memory, memory_percent=percent, preferred_memory=0)
+    if not count or len(caps) != count:
         raise FormatError("the grant is damaged (its cards and their caps do not pair up)")
-    return Share(request, stored.cards, caps, stored.token)
+    return Share(asked._replace(card_count=count), stored.cards, caps, stored.token)

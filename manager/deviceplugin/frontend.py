@@ -46,19 +46,11 @@ class DevicePlugins(FrontEnd):
             if dialect.is_served
             for resource in dialect.resources
         }
-        annotations = PodAnnotations(client, services.pods, services.core, spoken)
-        self._pods_loop = Loop(
-            "pods",
-            lambda: annotations.publish(services.inventory.cards),
-            ANNOTATE_SECONDS,
-            rest=0.1,
-        )
+        self._annotations = PodAnnotations(client, services.pods, services.core, spoken)
+        self._pods_loop = Loop("pods", self._annotate, ANNOTATE_SECONDS, rest=0.1)
         self._kubelet_loop = Loop("kubelet", self._stay_registered, server.POLL_SECONDS)
-        cleaning = partial(
-            run_each, sync.warn_of_inherited_pods, sync.warn_of_lost_state, sync.clean
-        )
-        period = CLEANING_SAMPLES * settings.sample_period
-        self.loops = (self._kubelet_loop, self._pods_loop, Loop("cleaning", cleaning, period))
+        cleaning = Loop("cleaning", sync.look_around, CLEANING_SAMPLES * settings.sample_period)
+        self.loops = (self._kubelet_loop, self._pods_loop, cleaning)
 
     def check_cards(self) -> None:
         for resource in self._plugins:
@@ -81,6 +73,9 @@ class DevicePlugins(FrontEnd):
         self._kubelet_loop.join(server.REGISTER_SECONDS)
         for plugin in self._plugins.values():
             plugin.stop()
+
+    def _annotate(self) -> None:
+        self._annotations.publish(self._node.inventory.cards)
 
     def _offer(self) -> None:
         node, holdings = self._node, list[Holding]()

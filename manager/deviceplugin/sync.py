@@ -13,6 +13,7 @@ from manager.deviceplugin.checkpoint import Checkpoint
 from manager.deviceplugin.responses import given_minors, is_upstreams, token_in
 from manager.frontend import Services
 from vcuda import dialects
+from vcuda.common.loops import run_each
 from vcuda.dialects.protocol import Dialect
 from vcuda.kube.unreadable import UnreadableError
 from vcuda.model.requests import InvalidRequestError
@@ -95,6 +96,9 @@ class PodSync:
             except InvalidRequestError as error:
                 message = f"{error}; the limit is unchanged"
                 self._events.record(pod, "GpuResizeRefused", message, topic=message)
+
+    def look_around(self) -> None:
+        run_each(self.warn_of_inherited_pods, self.warn_of_lost_state, self.clean)
 
     def warn_of_inherited_pods(self) -> None:
         for uid, grant in self._core.snapshot.grants.items():

@@ -77,9 +77,9 @@ def of_containers(
 
     families = _Families("container", _CONTAINER, _CONTAINER_LABELS)
     for token, tenancy in tenancies.items():
-        for quota, own in zip_longest(
-            tenancy.quota.cards, tenancy.tenant.sound_usage(tenancy.quota)
-        ):
+        ledger = tenancy.tenant.sound_usage(tenancy.quota)
+        for quota, own in zip_longest(tenancy.quota.cards, ledger):
+            is_timed = own and tenancy.quota.is_sliced(quota)
             card, use = by_uuid.get(quota.uuid), sample.uses.get((token, quota.uuid))
             families.add(
                 labels(tenancy, quota.uuid),
@@ -88,9 +88,7 @@ def of_containers(
                 share_quota_ratio=_ratio(quota.core),
                 share_limit_ratio=_ratio(quota.ceiling),
                 share_used_ratio=_ratio(use.percent if use else None),
-                busy_seconds_total=own.busy_ns / 1e9
-                if own and tenancy.quota.is_sliced(quota)
-                else None,
+                busy_seconds_total=own.busy_ns / 1e9 if is_timed else None,
                 throttled_seconds_total=own.throttled_ns / 1e9 if own else None,
                 refusals_total=own.refusals if own else None,
             )

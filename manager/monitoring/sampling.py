@@ -53,9 +53,7 @@ class UsageSampler:
         """`speakers` has the PIDs on each container's socket. A silent card is left out."""
         readings = {c.uuid: self._nvml.process_memory(c.uuid, graphics=True) for c in cards}
         pids = {pid for reading in readings.values() for pid in reading or ()}
-        tokens = {
-            pid: token for token, own in speakers.items() for pid in own if token in tenancies
-        }
+        tokens = {pid: token for token in tenancies for pid in speakers.get(token, ())}
         self._remember(pids, tokens.keys())
         if 0 in tokens:
             return UsageSample(is_blind=True)
@@ -94,19 +92,14 @@ class UsageSampler:
                 sample.unmanaged[uuid].append(owner)
             elif owner:
                 use = sample.uses.setdefault((owner, uuid), Use(0, idle))
-                use.memory = (
-                    None if None in (memory, use.memory) else (use.memory or 0) + (memory or 0)
-                )
+                use.memory = None if memory is None or use.memory is None else use.memory + memory
                 if percents and use.percent is not None:
                     use.percent += percents.get(pid, 0)
                 use.pids.append(pid)
                 if pid not in self._limited:
                     use.unlimited.append(pid)
-                if (
-                    (origin := self._origins[pid])
-                    and origin.cgroup
-                    and origin.pod_uid == tenancies[owner].uid
-                ):
+                origin = self._origins[pid]
+                if origin and origin.cgroup and origin.pod_uid == tenancies[owner].uid:
                     use.cgroups.add(origin.cgroup)
 
     def _owner(self, pid: int, tenancies: Iterable[Tenancy]) -> str | UnmanagedProcess | None:
@@ -115,11 +108,7 @@ class UsageSampler:
         if origin is None:
             return UnmanagedProcess(pid, None)
         pod = self._pods.get(origin.pod_uid)
-        tokens = {
-            tenancy.container: tenancy.token
-            for tenancy in tenancies
-            if tenancy.uid == origin.pod_uid
-        }
+        tokens = {one.container: one.token for one in tenancies if one.uid == origin.pod_uid}
         for status in pod.statuses if pod else ():
             if status.runtime_id.endswith(origin.container_id):
                 return tokens.get(status.name) or UnmanagedProcess(pid, pod)

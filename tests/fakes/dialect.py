@@ -13,6 +13,13 @@ CORE, PERCENT, RECORD = "example.com/core", "example.com/memory-percent", "examp
 class Example(Dialect):
     resources = (Resource(CARDS, "example.sock", lambda cards: 10 * len(cards)),)
 
+    def add_flags(self, parser):
+        parser.add_switch("--example", help=f"offer {CARDS} as well")
+
+    def on_node(self, settings):
+        self.is_served = settings["example"]
+        return self
+
     def read_request(self, pod):
         said = pod.metadata.annotations
         return PodRequest(

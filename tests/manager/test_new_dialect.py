@@ -23,7 +23,7 @@ def test_two_cards_at_30_and_an_exclusive_capped_card(tmp_path, monkeypatch, req
     dialects.DIALECTS.append(Example())
     request.addfinalizer(dialects.DIALECTS.pop)
     with Rig("3x16GiB") as rig:
-        rig.launch()
+        rig.launch("--example")
         wait_for("its plugin", lambda: len(rig.kubelet.devices) == 3 and rig.published_cards())
         scheduler = rig.enter_context(Scheduler.of_new_extender(rig.api))
         size = rig.published_cards()[0].size

@@ -5,15 +5,15 @@ import pickle
 import sys
 import traceback
 
-from vcuda.host.cuda import Door, Driver
+from vcuda.host.cuda import Driver, Lookup
 from vcuda.workload import Spinner
 
 
 class Program:
     """Also a place for a test to keep things between calls."""
 
-    def open(self, device=0, door=Door.DLSYM, per_thread=False, kernels=False):
-        self.driver = Driver(door, per_thread=per_thread)
+    def open(self, device=0, lookup=Lookup.DLSYM, per_thread=False, kernels=False):
+        self.driver = Driver(lookup, per_thread=per_thread)
         self.context = self.driver.open_card(device)
         self.spinner = Spinner(self.driver) if kernels else None
 

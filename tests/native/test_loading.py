@@ -10,7 +10,7 @@ from tests.native.checks import room_is
 from tests.native.programs import compile_c, glibc_versions, symbols
 from vcuda.common.libraries import INTERPOSER
 from vcuda.common.sizes import GIB, MIB
-from vcuda.host.cuda import CudaError, Door
+from vcuda.host.cuda import CudaError, Lookup
 
 NOT_PERMITTED = 800
 PRELOADED = {"LD_PRELOAD": str(INTERPOSER)}
@@ -110,8 +110,8 @@ def test_a_cuda_program_hears_nothing_from_the_library(node):
 
 
 def test_a_call_that_the_library_does_not_know_reaches_the_driver(node):
-    for door in (Door.DLSYM, Door.SYMBOLS):
-        process = node.tenant().open(door=door)
+    for lookup in (Lookup.DLSYM, Lookup.SYMBOLS):
+        process = node.tenant().open(lookup=lookup)
         assert process.run(lambda program: program.driver.function("vcudaSimCalls")()) > 0
 
 

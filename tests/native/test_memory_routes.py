@@ -7,7 +7,7 @@ import pytest
 
 from tests.native.checks import CONTEXT, PAGE, code_of, fits, room_is
 from vcuda.common.sizes import GIB, KIB, MIB
-from vcuda.host.cuda import OUT_OF_MEMORY, Door
+from vcuda.host.cuda import OUT_OF_MEMORY, Lookup
 from vcuda.selftest import routes
 
 PIECE = 64 * MIB
@@ -44,12 +44,12 @@ def fill_and_release(process, route):
 
 
 @pytest.mark.parametrize("per_thread", [False, True], ids=["legacy stream", "per-thread stream"])
-@pytest.mark.parametrize("door", Door)
-def test_each_route_gives_all_that_fits_and_no_more(node, door, per_thread):
+@pytest.mark.parametrize("lookup", Lookup)
+def test_each_route_gives_all_that_fits_and_no_more(node, lookup, per_thread):
     guest = node.tenant(memory=CAP)
-    process = guest.open(door=door, per_thread=per_thread)
+    process = guest.open(lookup=lookup, per_thread=per_thread)
     every = dict(routes.ROUTES)
-    if door is not Door.PROC_ADDRESS:
+    if lookup is not Lookup.PROC_ADDRESS:
         every |= {r.__name__: r for r in (old_linear, old_pitched, old_array, old_array_3d)}
     for name, route in every.items():
         outcome, release = fill_and_release(process, route)

@@ -1,5 +1,6 @@
 """gpushare's resource names, annotations and variables. No other module spells them."""
 
+import logging
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from vcuda.common.flags import FlagParser
 from vcuda.common.sizes import GIB, MIB
 from vcuda.dialects.amounts import limit_of, parse_minors
 from vcuda.dialects.protocol import Dialect, Resource
@@ -55,6 +57,8 @@ _FEWEST_MIB = 1024
 
 _LISTED_MINOR = re.compile(r"(?<![\w-])[0-9]{1,3}(?![\w-])")
 _Units = Annotated[int, msgspec.Meta(le=MAX_CARD_SIZE)]
+
+log = logging.getLogger(__name__)
 
 
 class Gpushare(Dialect):
@@ -106,6 +110,16 @@ class Gpushare(Dialect):
             del record[ASSUME_TIME]
         return record
 
+    def add_flags(self, parser: FlagParser) -> None:
+        parser.add_switch("--gpushare", help=f"offer {MEMORY} as well")
+        parser.add_argument(
+            "--memory-unit",
+            type=_memory_unit,
+            default=DEFAULT_MEMORY_UNIT,
+            metavar="GiB|MiB",
+            help=f"of {MEMORY} (default: GiB)",
+        )
+
     def on_node(self, settings: Mapping[str, Any]) -> Dialect:
         return Gpushare(settings["memory_unit"], is_served=settings["gpushare"])
 
@@ -138,6 +152,12 @@ class Gpushare(Dialect):
         if node_labels.get(NO_CGPU_LABEL) == "true":
             variables[NO_CGPU_VARIABLE] = "true"
         return variables
+
+
+def _memory_unit(text: str) -> int:
+    if text not in MEMORY_UNITS:  # upstream goes on too
+        log.warning("--memory-unit=%r is neither GiB nor MiB; taking GiB", text[:40])
+    return MEMORY_UNITS.get(text, DEFAULT_MEMORY_UNIT)
 
 
 def _only_card(placement: Placement, cards: Sequence[Card]) -> Card:

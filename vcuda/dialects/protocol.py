@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from vcuda.common.flags import FlagParser
 from vcuda.dialects.amounts import asks_for
 from vcuda.kube.objects import Container, Node, Pod
 from vcuda.model.cards import Card
@@ -66,8 +67,12 @@ class Dialect(Protocol):
 
     # The node
 
+    def add_flags(self, parser: FlagParser) -> None:
+        """Its flags on gpu-manager's command line."""
+        return None
+
     def on_node(self, settings: Mapping[str, Any]) -> "Dialect":
-        """The dialect as a gpu-manager with these settings speaks it."""
+        """The dialect as a gpu-manager with these values of its flags speaks it."""
         return self
 
     def stated_resources(self, cards: Sequence[Card]) -> dict[str, int]:

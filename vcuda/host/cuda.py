@@ -14,7 +14,7 @@ _LOOKUP_VERSION = 12000
 _PER_THREAD_FLAG = 2
 
 
-class Door(enum.Enum):
+class Lookup(enum.Enum):
     """The ways in which a program finds a driver call."""
 
     DLSYM = "dlsym"
@@ -41,17 +41,17 @@ class MissingCallError(AttributeError):
 class Driver:
     """Calls go by their exported names. Integers are passed as 64 bits, which suits all sizes."""
 
-    def __init__(self, door: Door = Door.DLSYM, *, per_thread: bool = False) -> None:
-        mode = ctypes.RTLD_GLOBAL if door is Door.SYMBOLS else ctypes.RTLD_LOCAL
+    def __init__(self, lookup: Lookup = Lookup.DLSYM, *, per_thread: bool = False) -> None:
+        mode = ctypes.RTLD_GLOBAL if lookup is Lookup.SYMBOLS else ctypes.RTLD_LOCAL
         try:
             self._library = ctypes.CDLL("libcuda.so.1", mode)
         except OSError as error:
             raise UserError(
                 f"cannot load CUDA ({error}): install NVIDIA's driver, or try --simulate"
             ) from None
-        if door is Door.SYMBOLS:
+        if lookup is Lookup.SYMBOLS:
             self._library = ctypes.CDLL(None)
-        self._door, self._per_thread = door, per_thread
+        self._lookup, self._per_thread = lookup, per_thread
         self._functions: dict[str, Any] = {}
 
     def function(self, name: str) -> Any:
@@ -84,7 +84,7 @@ class Driver:
         return self.get("cuMemGetInfo_v2", ctypes.byref(total)), total.value
 
     def _find(self, name: str) -> Any:
-        if self._door is not Door.PROC_ADDRESS:
+        if self._lookup is not Lookup.PROC_ADDRESS:
             forms = [f"{name}_ptsz", f"{name}_ptds"] if self._per_thread else []
             for form in (*forms, name):
                 if hasattr(self._library, form):
