@@ -22,7 +22,7 @@ from manager.cards.inventory import Inventory
 from manager.cards.nvml import Nvml
 from manager.containers.state import State
 from manager.core.grants import Tenancy
-from manager.core.node import shares_on
+from manager.core.node import parts_on
 from manager.monitoring.reports import Reports, refusal_text
 from vcuda import run, top
 from vcuda.common.errors import UserError, exit_on_user_error
@@ -96,9 +96,9 @@ class Demo(ExitStack):
             raise UserError(f"the card has too little free memory; {SIMULATE_HINT}")
         asked = PodRequest((ContainerRequest(name, 1, core, units * tencent.MEMORY_UNIT),))
         cards = [self._card]
-        (share,) = shares_on(asked, place(asked, cards, self._used), cards)
-        self._used = total_usage([self._used, {self._card.minor: share.request.usage_of(cards[0])}])
-        quota = share.quota(None, ComputePolicy.TURNS)
+        (part,) = parts_on(asked, place(asked, cards, self._used), cards)
+        self._used = total_usage([self._used, {self._card.minor: part.request.usage_of(cards[0])}])
+        quota = part.quota(None, ComputePolicy.TURNS)
         tenancy = Tenancy(name, "demo", name, name, self._state.new_tenant(), quota)
         tenancy.tenant.prepare(name, tenancy.quota)
         self._reports.open(tenancy)

@@ -41,7 +41,7 @@ class Settings:
     query_addr: str
     query_port: int
     verbosity: int
-    flags: Mapping[str, object] = field(default_factory=dict)  # all, for the dialects' own
+    flags: Mapping[str, object] = field(default_factory=dict, compare=False)  # for the dialects
 
     @property
     def dialects(self) -> list[Dialect]:

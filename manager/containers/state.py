@@ -121,8 +121,10 @@ class State:
 
     def set_aside(self, path: Path) -> Path:
         """Keeps a stored grant that cannot be read, where no manager will replace or delete it."""
-        self.unreadable.mkdir(exist_ok=True)
-        return path.rename(self.unreadable / f"{path.name}.{secrets.token_hex(4)}")
+        with contextlib.suppress(OSError):  # on a full disk it stays, and the node still starts
+            self.unreadable.mkdir(exist_ok=True)
+            return path.rename(self.unreadable / f"{path.name}.{secrets.token_hex(4)}")
+        return path
 
     def discard(self, path: Path) -> None:
         """Moves it out of the way at once, however much a tenant has put in it."""

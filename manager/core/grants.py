@@ -20,7 +20,7 @@ class Owner(NamedTuple):
     is_static: bool = False  # a pod run from a file on the node: the API server has only its mirror
 
 
-class Share(NamedTuple):
+class ContainerGrant(NamedTuple):
     """One container's part of a grant."""
 
     request: ContainerRequest
@@ -38,26 +38,26 @@ class Share(NamedTuple):
 
 class Grant(NamedTuple):
     owner: Owner
-    shares: tuple[Share, ...]
+    parts: tuple[ContainerGrant, ...]
     core_limit: int | None = None  # the last valid one
     inherited: bool = False  # started by upstream's plugin: counted, but not limited
 
     @property
     def request(self) -> PodRequest:
-        return PodRequest(tuple(share.request for share in self.shares))
+        return PodRequest(tuple(part.request for part in self.parts))
 
     def placement(self, cards: Sequence[Card]) -> Placement:
         """By today's minors, without the cards that are gone."""
         minors = {card.uuid: card.minor for card in cards}
         return {
-            share.request.name: tuple(minors[uuid] for uuid in share.cards if uuid in minors)
-            for share in self.shares
+            part.request.name: tuple(minors[uuid] for uuid in part.cards if uuid in minors)
+            for part in self.parts
         }
 
     def with_tokens(self, tokens: Mapping[str, str]) -> "Grant":
         """`tokens` is by container."""
-        shares = (s._replace(token=tokens.get(s.request.name, s.token)) for s in self.shares)
-        return self._replace(shares=tuple(shares))
+        parts = (s._replace(token=tokens.get(s.request.name, s.token)) for s in self.parts)
+        return self._replace(parts=tuple(parts))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from urllib.parse import quote
@@ -11,9 +12,10 @@ from urllib.parse import quote
 from manager.containers.edits import ContainerEdits, Mount
 from manager.containers.files import ContainerFiles
 from manager.containers.state import State
-from manager.core.grants import Grant, Owner, Share, Snapshot, Tenancy
+from manager.core.grants import ContainerGrant, Grant, Owner, Snapshot, Tenancy
 from manager.core.stored import decode_grant, encode_grant
 from vcuda.common.errors import FormatError, UserError
+from vcuda.common.loops import run_each
 from vcuda.model.cards import Card
 from vcuda.model.requests import Placement, PodRequest, Usage, booking, total_usage
 from vcuda.placement.node import NoRoomError, Used, misfit
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 class NodeCore:
     """An owner's life is `grant`, `prepare` for each container, any `set_limit`, and `unprepare`.
 
-    Each holds the one lock throughout, and may be repeated. Readers take `snapshot`, and no lock.
+    Each changes the record under the one lock, and may be repeated. Readers take `snapshot`.
     """
 
     def __init__(self, state: State, files: ContainerFiles, policy: ComputePolicy) -> None:
@@ -47,8 +49,9 @@ class NodeCore:
                     grant = decode_grant(path.read_bytes(), is_claim=is_claim)
                     self._publish(grant.owner.uid, grant)
                 except (OSError, FormatError) as error:
-                    kept = self._state.set_aside(path)
-                    log.warning("%s is set aside as %s: %s", path, kept, error)
+                    log.warning(
+                        "%s is set aside as %s: %s", path, self._state.set_aside(path), error
+                    )
 
     def grant(
         self,
@@ -64,7 +67,7 @@ class NodeCore:
                 placement = choose(used := self.used(cards))
                 if problem := misfit(request, placement, cards, used):
                     raise NoRoomError(problem)
-                self.take_over(Grant(owner, shares_on(request, placement, cards), core_limit))
+                self.take_over(Grant(owner, parts_on(request, placement, cards), core_limit))
             return self.snapshot.grants[owner.uid]
 
     def take_over(self, grant: Grant) -> None:
@@ -73,7 +76,7 @@ class NodeCore:
             if grant.owner.uid not in self.snapshot.grants:
                 self._publish(grant.owner.uid, grant)
                 log.debug("granted %s", grant)
-                if any(share.token for share in grant.shares):  # otherwise `prepare` stores it
+                if any(part.token for part in grant.parts):  # otherwise `prepare` stores it
                     self._store(grant)
 
     def edits(self, token: str) -> ContainerEdits:
@@ -97,18 +100,21 @@ class NodeCore:
                 self._store(grant.with_tokens({container: token}))
             if not grant or (tenancy := self.snapshot.tenancies.get(token)) is None:
                 raise UserError(f"container {container} has no cards on this node; recreate it")
-            for card in tenancy.quota.cards:
-                if card.uuid not in working:
-                    # A static pod's UID is a hash of its manifest, so it would come back as itself.
-                    is_static = grant.owner.is_static
-                    renew = "change the pod's manifest" if is_static else "recreate the pod"
-                    raise UserError(
-                        f"this pod's card {card.uuid} is unhealthy or gone; "
-                        f"wait for it, or {renew} to get another"
-                    )
-            minors = [working[card.uuid] for card in tenancy.quota.cards]
-            self._files.write(tenancy.tenant, tenancy.name, tenancy.quota, minors, old_mounts)
-            return tenancy
+        for card in tenancy.quota.cards:
+            if card.uuid not in working:
+                # A static pod's UID is a hash of its manifest, so it would come back as itself.
+                is_static = grant.owner.is_static
+                renew = "change the pod's manifest" if is_static else "recreate the pod"
+                raise UserError(
+                    f"this pod's card {card.uuid} is unhealthy or gone; "
+                    f"wait for it, or {renew} to get another"
+                )
+        minors = [working[card.uuid] for card in tenancy.quota.cards]
+        # Not under the lock, since it may have to load a kernel module or copy the driver.
+        self._files.write(tenancy.tenant, tenancy.name, tenancy.quota, minors, old_mounts)
+        with self._lock:
+            self._stale_quotas.add(token)  # its limit may have changed meanwhile
+        return tenancy
 
     def set_limit(self, uid: str, core_limit: int | None) -> None:
         """Running programs follow it after the next `write_quotas`."""
@@ -126,10 +132,7 @@ class NodeCore:
     def write_quotas(self) -> None:
         """Brings each quota file up to date, whether a limit or --compute-policy has changed."""
         with self._lock:
-            for token in list(self._stale_quotas):
-                if tenancy := self.snapshot.tenancies.get(token):
-                    _write_quota(tenancy)
-                self._stale_quotas.remove(token)
+            run_each(*(partial(self._write_quota, token) for token in self._stale_quotas))
 
     def used(self, cards: Sequence[Card]) -> dict[int, Usage]:
         with self._lock:
@@ -141,6 +144,12 @@ class NodeCore:
             return total_usage(self._bookings.values())
 
     # With the lock held
+
+    def _write_quota(self, token: str) -> None:
+        if tenancy := self.snapshot.tenancies.get(token):
+            with suppress(FileNotFoundError):  # it is `prepare` that makes the directory
+                tenancy.tenant.update_quota(tenancy.quota)
+        self._stale_quotas.remove(token)
 
     def _path_of(self, owner: Owner) -> Path:
         directory = self._state.claims if owner.is_claim else self._state.grants
@@ -160,36 +169,28 @@ class NodeCore:
         self._bookings.pop(uid, None)
         if grant:
             grants[uid] = grant
-            for share in (share for share in grant.shares if share.token):
-                tenancies[share.token] = Tenancy(
+            for part in (part for part in grant.parts if part.token):
+                tenancies[part.token] = Tenancy(
                     uid,
                     grant.owner.namespace,
                     grant.owner.name,
-                    share.request.name,
-                    self._state.tenant(share.token),
-                    share.quota(grant.core_limit, self._policy),
+                    part.request.name,
+                    self._state.tenant(part.token),
+                    part.quota(grant.core_limit, self._policy),
                 )
-                self._stale_quotas.add(share.token)
+                self._stale_quotas.add(part.token)
         self.snapshot = Snapshot(MappingProxyType(grants), MappingProxyType(tenancies))
 
 
-def shares_on(
+def parts_on(
     request: PodRequest, placement: Placement, cards: Sequence[Card]
-) -> tuple[Share, ...]:
-    """A share for each container that `placement` gives a full set of these cards."""
-    by_minor, shares = {card.minor: card for card in cards}, []
+) -> tuple[ContainerGrant, ...]:
+    """A part for each container that `placement` gives a full set of these cards."""
+    by_minor, parts = {card.minor: card for card in cards}, []
     for container in request.containers:
         minors = placement.get(container.name, ())
         if container.is_covered_by(minors) and all(minor in by_minor for minor in minors):
             uuids = tuple(by_minor[minor].uuid for minor in minors)
             caps = tuple(container.cap_on(by_minor[minor].size) for minor in minors)
-            shares.append(Share(container, uuids, caps))
-    return tuple(shares)
-
-
-def _write_quota(tenancy: Tenancy) -> None:
-    with suppress(FileNotFoundError):  # it is `prepare` that makes the directory
-        with suppress(FormatError):
-            if tenancy.tenant.quota() == tenancy.quota:
-                return
-        tenancy.tenant.write_quota(tenancy.quota)
+            parts.append(ContainerGrant(container, uuids, caps))
+    return tuple(parts)

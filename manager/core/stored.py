@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from manager.core.grants import Grant, Owner, Share
+from manager.core.grants import ContainerGrant, Grant, Owner
 from vcuda.common.errors import FormatError
 from vcuda.common.versions import read_versioned
 from vcuda.model.requests import ContainerRequest, Role
@@ -36,12 +36,12 @@ class GrantV1(msgspec.Struct, frozen=True):
 
 def encode_grant(grant: Grant) -> bytes:
     uid, namespace, name, _, is_static = grant.owner
-    shares = tuple(map(_stored_share, grant.shares))
+    shares = tuple(map(_stored_share, grant.parts))
     stored = GrantV1(uid, namespace, name, shares, grant.core_limit, grant.inherited, is_static)
     return msgspec.json.encode(stored)
 
 
-def _stored_share(share: Share) -> ShareV1:
+def _stored_share(share: ContainerGrant) -> ShareV1:
     asked, percent = share.request, share.request.memory_percent
     core = asked.total_core if asked.exclusive else asked.core_per_card
     memory = asked.preferred_memory if asked.whole else max(share.caps)
@@ -58,7 +58,7 @@ def decode_grant(data: bytes, *, is_claim: bool = False) -> Grant:
     return Grant(owner, tuple(map(share_from, stored.shares)), stored.core_limit, stored.inherited)
 
 
-def share_from(stored: ShareV1) -> Share:
+def share_from(stored: ShareV1) -> ContainerGrant:
     count, percent = len(stored.cards), stored.memory_percent or 0
     asked = ContainerRequest.from_total(stored.container, stored.core, stored.memory, stored.role)
     caps = (asked.memory_per_card,) * count
@@ -67,4 +67,4 @@ def share_from(stored: ShareV1) -> Share:
         asked = asked._replace(memory_per_card=memory, memory_percent=percent, preferred_memory=0)
     if not count or len(caps) != count:
         raise FormatError("the grant is damaged (its cards and their caps do not pair up)")
-    return Share(asked._replace(card_count=count), stored.cards, caps, stored.token)
+    return ContainerGrant(asked._replace(card_count=count), stored.cards, caps, stored.token)

@@ -39,7 +39,7 @@ class Allocator:
     def allocate(
         self, dialect: Dialect, resource: str, ids: Sequence[str]
     ) -> ContainerAllocateResponse:
-        """It creates nothing, so no container can start without PreStartContainer."""
+        """Answers with paths under a fresh token. They are missing until `prestart`."""
         if resource != dialect.resources[0].name:
             return ContainerAllocateResponse()
         variables = dialect.container_variables(
@@ -108,7 +108,7 @@ class Allocator:
         self, pod: NodePod, choose: Callable[[NodePod, Sequence[Card], Used], Placement]
     ) -> None:
         core, cards = self.node.core, self.node.inventory.cards
-        if (uncounted := self.sync.count_pods()) and pod.kubelet_uid not in core.snapshot.grants:
+        if (uncounted := self.sync.reconcile()) and pod.kubelet_uid not in core.snapshot.grants:
             raise UserError(
                 f"pod {uncounted[0]} runs on this node's cards and cannot be read, so no card is "
                 "known to be free; see gpu-manager's log, and correct or delete that pod"

@@ -45,7 +45,7 @@ class PodAnnotations:
 
     def _correct(self, pod: NodePod, grant: Grant, cards: Sequence[Card]) -> None:
         placement = grant.placement(cards)
-        if all(len(placement[share.request.name]) == len(share.cards) for share in grant.shares):
+        if all(len(placement[part.request.name]) == len(part.cards) for part in grant.parts):
             wanted = dialects.assigned_record(pod, placement, cards, self._dialects)
             if changes := dict(wanted.items() - pod.metadata.annotations.items()):
                 self._client.annotate_pod(pod, changes)

@@ -58,7 +58,7 @@ class DevicePlugins(FrontEnd):
 
     def sync(self) -> None:
         self._pods_loop.wake()
-        run_each(self._sync.count_pods, self._sync.resize, self._offer)
+        run_each(self._sync.reconcile, self._sync.resize, self._offer)
 
     def unready(self) -> list[str]:
         missing = (plugin.resource for plugin in self._plugins.values() if not plugin.registered)

@@ -73,7 +73,7 @@ def offer_of(
             continue
         held.update(ids := holding.ids)
         grant = grants.get(holding.pod_uid)
-        for share in grant.shares if grant else ():
-            if share.request.name == holding.container and (bad := set(share.cards) - sound):
-                stranded.update(sorted(ids)[: len(ids) * len(bad) // len(share.cards)])
+        for part in grant.parts if grant else ():
+            if part.request.name == holding.container and (bad := set(part.cards) - sound):
+                stranded.update(sorted(ids)[: len(ids) * len(bad) // len(part.cards)])
     return make_offer(resource.units(cards), resource.units(healthy) + len(stranded), held)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from manager.cluster.pods import NodePod
 from manager.containers.edits import ContainerEdits
 from manager.core.grants import Grant, Owner
-from manager.core.node import shares_on
+from manager.core.node import parts_on
 from manager.deviceplugin.checkpoint import Checkpoint
 from manager.deviceplugin.responses import given_minors, is_upstreams, token_in
 from manager.frontend import Services
@@ -36,13 +36,14 @@ class PodSync:
         self._dialects = spoken
         self._lock = threading.Lock()
 
-    def count_pods(self) -> list[str]:
+    def reconcile(self) -> list[str]:
         """Frees the cards of pods that have ended, and adopts running pods that have no grant.
 
         Returns the names of those that run on cards and cannot be read, and so are not counted.
         """
         with self._lock:
-            grants = self._core.snapshot.grants  # first: each was made from a pod seen by now
+            # Read grants before pods, or a grant made in between would look like an ended pod's.
+            grants = self._core.snapshot.grants
             if (live := self._pods.live) is None:
                 return []
             for uid in grants.keys() - live.keys():
@@ -81,8 +82,8 @@ class PodSync:
         with suppress(InvalidRequestError):
             limit = dialects.core_limit(pod)
         tokens = {name: token_in(self._state, own) or "" for name, own in edits.items()}
-        if shares := shares_on(request, placement, self._inventory.cards):
-            grant = Grant(owner_of(pod), shares, limit, inherited)
+        if parts := parts_on(request, placement, self._inventory.cards):
+            grant = Grant(owner_of(pod), parts, limit, inherited)
             self._core.take_over(grant if inherited else grant.with_tokens(tokens))
 
     def resize(self) -> None:

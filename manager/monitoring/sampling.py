@@ -32,6 +32,8 @@ class UnmanagedProcess:
 
 @dataclass
 class UsageSample:
+    """Every container's use of every card at one moment, as NVML gives it."""
+
     uses: dict[tuple[str, str], Use] = field(default_factory=dict)  # by token and card UUID
     unmanaged: dict[str, list[UnmanagedProcess]] = field(default_factory=dict)  # by card UUID
     is_blind: bool = False  # outside the host's PID namespace, NVML's PIDs mean nothing

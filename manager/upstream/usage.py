@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from manager.cards.nvml import Gpu
 from manager.cluster.pods import NodePod
-from manager.core.grants import Grant, Share
+from manager.core.grants import ContainerGrant, Grant
 from manager.monitoring.sampling import UsageSample
 from vcuda.common.sizes import MIB
 from vcuda.model.requests import WHOLE_CARD
@@ -57,7 +57,7 @@ class TencentUsage:
         self._by_uid = {
             uid: self._pod_usage(pods[uid], grant)
             for uid, grant in grants.items()
-            if uid in pods and any(share.token for share in grant.shares)
+            if uid in pods and any(part.token for part in grant.parts)
         }
 
     def json(self) -> bytes:
@@ -84,19 +84,19 @@ class TencentUsage:
 
     def _pod_usage(self, pod: NodePod, grant: Grant) -> _PodUsage:
         stat, spec = {}, {container.name: _Spec() for container in pod.spec.containers}
-        for share in grant.shares:
-            devices = [self._device(share, self._gpus[u]) for u in share.cards if u in self._gpus]
-            if share.token and devices:
-                stat[share.request.name] = _Stat(devices)
-                asked = sum(share.caps) or share.request.preferred_memory
+        for part in grant.parts:
+            devices = [self._device(part, self._gpus[u]) for u in part.cards if u in self._gpus]
+            if part.token and devices:
+                stat[part.request.name] = _Stat(devices)
+                asked = sum(part.caps) or part.request.preferred_memory
                 memory = asked // MIB or sum(device.device_mem for device in devices)
-                spec[share.request.name] = _Spec(share.request.total_core / WHOLE_CARD, memory)
+                spec[part.request.name] = _Spec(part.request.total_core / WHOLE_CARD, memory)
         variables = {v.name: v.value for first in pod.spec.containers[:1] for v in first.env}
         user, cluster = variables.get("SUBMITTER"), pod.metadata.annotations.get("clusterName")
         return _PodUsage(pod.metadata.namespace, user or "", cluster or "", stat, spec)
 
-    def _device(self, share: Share, gpu: Gpu) -> _Device:
-        use = self._sample.uses.get((share.token, gpu.uuid))
+    def _device(self, part: ContainerGrant, gpu: Gpu) -> _Device:
+        use = self._sample.uses.get((part.token, gpu.uuid))
         return _Device(
             id=gpu.bus_id,
             card_idx=str(gpu.index),

@@ -103,19 +103,19 @@ enum {
     VCUDA_TURN_IDLE = 0,
     VCUDA_TURN_WAITING = 1,
     VCUDA_TURN_HOLDING = 2,
-    VCUDA_TURN_BURST = 4, /* added to either: beyond the share, so any owner goes first */
+    VCUDA_TURN_BURST = 4, /* added to either: beyond the share, so any within its own goes first */
     /* The first release reads no further bits. It takes any state but IDLE to be in line, so a slot
      * that has only these has the latest possible rank. */
     VCUDA_TURN_RUNNING = 8,    /* has work on the card without the turn */
     VCUDA_TURN_STARVED = 16,   /* added to RUNNING: it cannot reach its share, so bursters stop */
     VCUDA_TURN_QUIET = 32,     /* added to HOLDING: launch nothing, while it times its work alone */
     VCUDA_TURN_QUIET_ALL = 64, /* added to QUIET: those who rest between requests too */
-    /* From this bit on, a holder gives the cost of a switch in 1024ths of a slice; 0 if unknown. */
+    /* From this bit on, a holder gives the cost of a switch in 1024ths of a time slice, or 0. */
     VCUDA_TURN_SWITCH_SHIFT = 7
 };
 
 struct vcuda_turn_slot {
-    uint32_t bell; /* a futex word that the owner sleeps on; others add 1 to wake it */
+    uint32_t bell; /* the futex that the slot's process sleeps on; others add 1 to wake it */
     uint16_t version;
     uint16_t state;
     int64_t rank;       /* the earliest goes next */

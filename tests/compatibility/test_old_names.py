@@ -1,9 +1,12 @@
 """How the released names are kept: out of the way, and without loading what is not asked for."""
 
+import importlib
 import os
+import pickle
 import subprocess
 import sys
 
+from tests.compatibility.surface import FROZEN, parse
 from tests.fakes.objects import as_pod, pod
 
 
@@ -36,8 +39,17 @@ def test_a_request_still_unpacks_with_the_count_in_its_core():
 
 
 def test_importing_everything_from_an_old_module_works():
-    code = "from vcuda.requests import *; from vcuda.tenants import *; print(WHOLE_CARD, TURNS)"
-    assert python(code) == "100 turns"
+    code = "from vcuda.requests import *; from vcuda.kube import *; print(WHOLE_CARD, Watcher.__name__)"
+    assert python(code) == "100 Watcher"
+
+
+def test_every_released_function_and_class_is_listed_and_can_be_pickled():
+    for fact in parse(FROZEN.read_text()):
+        if fact.kind == "import" and "." not in fact.name and not fact.name.startswith("_"):
+            module = importlib.import_module(fact.section)
+            assert fact.name in dir(module)
+            if fact.aspect == "call":
+                pickle.dumps(getattr(module, fact.name))
 
 
 def test_a_users_own_packages_of_our_names_break_no_command(tmp_path):

@@ -114,6 +114,44 @@ def test_every_kind_of_request_gets_its_quota_and_outlives_the_manager(state, as
     assert started(state).snapshot == core.snapshot
 
 
+def test_a_slow_start_holds_up_no_other_and_misses_no_resize(state, monkeypatch):
+    grant(core := started(state), HALF)
+    write = TenantFiles.write
+
+    def write_while_others_work(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(grant, core, HALF, "other").result(timeout=30)
+            other.submit(core.set_limit, "u", 80).result(timeout=30)
+            other.submit(core.write_quotas).result(timeout=30)
+        write(*arguments)
+
+    monkeypatch.setattr(TenantFiles, "write", write_while_others_work)
+    tenant = core.prepare("u", "c", TOKEN, WORKING).tenant
+    core.write_quotas()
+    assert tenant.quota().cards[0].ceiling == 80
+
+
+def test_a_quota_that_cannot_be_written_holds_up_no_other(state):
+    core, tenants = started(state), []
+    for uid in "01234567":
+        grant(core, HALF._replace(core_per_card=10), uid)
+        tenants.append(core.prepare(uid, "c", uid * 16, WORKING).tenant)
+        core.set_limit(uid, 80)
+    for spoilt in tenants[::2]:
+        (spoilt.config / "quota").unlink()
+        (spoilt.config / "quota").mkdir()
+    with pytest.raises(IsADirectoryError):
+        core.write_quotas()
+    assert [tenant.quota().cards[0].ceiling for tenant in tenants[1::2]] == [80] * 4
+
+
+def test_a_damaged_grant_that_cannot_be_set_aside_does_not_stop_the_node(state):
+    (state.grants / "u").write_bytes(GRANT_V1)
+    (state.grants / "damaged").touch()
+    state.unreadable.touch()  # in the directory's place
+    assert list(started(state).snapshot.grants) == ["u"]
+
+
 def test_a_claims_grant_is_stored_apart_from_the_pods(state):
     grant(core := started(state), HALF, is_claim=True)
     core.prepare("u", "c", TOKEN, WORKING)

@@ -24,12 +24,15 @@ class _Finder(MetaPathFinder, Loader):
         spec = PathFinder.find_spec(name, path) if name in STILL_THERE else None
         if spec and spec.loader:
             spec.loader.create_module = self.create_module  # type: ignore[method-assign]
+        elif len(HOMES[name]) == 1:
+            importlib.import_module(HOMES[name][0])  # now, before another thread can see a stand-in
         is_package = any(other.startswith(f"{name}.") for other in HOMES)
         return spec or ModuleSpec(name, self, is_package=is_package)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         module = ModuleType(spec.name)
         vars(module)["__getattr__"] = lambda name: _look_up(module, name)
+        vars(module)["__dir__"] = lambda: sorted({*vars(module), *_look_up(module, "__all__")})
         return module
 
     def exec_module(self, module: ModuleType) -> None:

@@ -12,7 +12,10 @@ from vcuda.compat.plumbing import same_as, with_keywords
 from vcuda.compat.requests import released, returning_released
 
 Hold = cluster.Reservation
-inspect = with_keywords(inspection.inspect, books="cache")
+
+
+def inspect(books: cluster.Cache, only_node: str | None) -> Any:
+    return inspection.inspect(books, only_node)
 
 
 class Books(cluster.Cache):

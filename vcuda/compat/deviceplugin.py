@@ -71,7 +71,7 @@ class Upkeep(PodSync):
         super().__init__(services, checkpoint, in_unit(books.memory_unit))
 
     def settle(self) -> None:
-        self.count_pods()
+        self.reconcile()
 
     def write_quotas(self) -> None:
         self._core.write_quotas()

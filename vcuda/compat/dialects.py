@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vcuda import dialects
-from vcuda.compat.requests import released, returning_released
+from vcuda.compat.requests import released
 from vcuda.dialects import records
 from vcuda.dialects.gpushare import DEFAULT_MEMORY_UNIT
 from vcuda.dialects.protocol import Dialect
-from vcuda.kube import Pod
+from vcuda.kube import Node, Pod
 from vcuda.model.cards import Card
 from vcuda.model.requests import Placement
 
@@ -39,7 +39,19 @@ def node_annotations(
 
 
 HOLD_NS = records.RESERVATION_NS
-read_host = returning_released(records.node_capacity)
-read_occupant = returning_released(records.pod_info)
-bound_occupant = returning_released(records.bound_pod_info)
-claiming_occupant = returning_released(records.assumed_pod_info)
+
+
+def read_host(node: Node) -> Any:
+    return released(records.node_capacity(node))
+
+
+def read_occupant(pod: Pod, now_ns: int) -> Any:
+    return released(records.pod_info(pod, now_ns))
+
+
+def bound_occupant(pod: Pod) -> Any:
+    return released(records.bound_pod_info(pod))
+
+
+def claiming_occupant(pod: Pod, now_ns: int) -> Any:
+    return released(records.assumed_pod_info(pod, now_ns))

@@ -10,7 +10,7 @@ import msgspec
 from manager.cluster.pods import NodePod
 from manager.containers.state import State
 from manager.core import grants, stored
-from manager.core.node import NodeCore, shares_on
+from manager.core.node import NodeCore, parts_on
 from manager.deviceplugin.allocation import with_recorded
 from manager.deviceplugin.sync import owner_of
 from vcuda import dialects
@@ -100,7 +100,7 @@ class Books(NodeCore):
             limit = dialects.core_limit(pod)
         with suppress(InvalidRequestError):
             request = dialects.gpu_amounts_of(pod, in_unit(self.memory_unit))
-            if shares := shares_on(request, placement, cards):
+            if shares := parts_on(request, placement, cards):
                 self.take_over(grants.Grant(owner_of(pod), shares, limit, inherited))
 
     def bind(self, uid: str, container: str, token: str) -> Any:

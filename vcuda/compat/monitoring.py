@@ -10,8 +10,14 @@ from vcuda.compat.grants import current_grants
 from vcuda.compat.plumbing import same_as, with_keywords
 
 Stranger = sampling.UnmanagedProcess
-card_metrics = with_keywords(metrics.of_cards, census="sample")
-container_metrics = with_keywords(metrics.of_containers, census="sample")
+
+
+def card_metrics(cards: Any, nvml: Any, census: Any) -> Any:
+    return metrics.of_cards(cards, nvml, census)
+
+
+def container_metrics(cards: Any, tenancies: Any, census: Any, found: Any) -> Any:
+    return metrics.of_containers(cards, tenancies, census, found)
 
 
 @dataclass

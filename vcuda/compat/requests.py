@@ -115,6 +115,9 @@ class Occupant(NamedTuple):
         return self.claim_only
 
 
+# A fleet has a NodeInfo of its own for each node that it does not know.
+counting.NodeInfo.insists = counting.NodeInfo.is_upstream  # type: ignore[attr-defined,misc]
+
 _FORMER: dict[type, Any] = {
     requests.PodRequest: PodRequest,
     counting.NodeCapacity: Host,

@@ -1,17 +1,11 @@
 """The Kubernetes API: `kubernetes` supplies credentials and transport, msgspec reads replies."""
 
-from vcuda.kube.client import ApiError, Client, connect
-from vcuda.kube.objects import Container, Metadata, Node, Pod
-from vcuda.kube.watch import Informer, Store
-
-__all__ = [
-    "ApiError",
-    "Client",
-    "Container",
-    "Informer",
-    "Metadata",
-    "Node",
-    "Pod",
-    "Store",
-    "connect",
-]
+from vcuda.kube.client import ApiError as ApiError
+from vcuda.kube.client import Client as Client
+from vcuda.kube.client import connect as connect
+from vcuda.kube.objects import Container as Container
+from vcuda.kube.objects import Metadata as Metadata
+from vcuda.kube.objects import Node as Node
+from vcuda.kube.objects import Pod as Pod
+from vcuda.kube.watch import Informer as Informer
+from vcuda.kube.watch import Store as Store

@@ -15,6 +15,9 @@ MAX_CARDS = 64
 MAX_CARD_SIZE = 1 << 44
 EVERY_MINOR = tuple(range(256))
 
+_Minor = Annotated[int, msgspec.Meta(ge=0, le=EVERY_MINOR[-1])]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_CARD_SIZE)]
+
 
 class Link(StrEnum):
     """The path between two cards, closest first, named as in `nvidia-smi topo -m`."""
@@ -30,8 +33,8 @@ class Link(StrEnum):
 class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One card. Placements name it by `minor`, the N of /dev/nvidiaN."""
 
-    minor: int
-    size: int  # bytes that tenants may book
+    minor: _Minor
+    size: _Size  # bytes that tenants may book
     uuid: str = ""
     model: str = ""
     healthy: bool = True
@@ -41,8 +44,8 @@ class Card(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class _CardV1(msgspec.Struct, omit_defaults=True):
     """A card in the annotation. It is apart from Card, so that Card can change and this cannot."""
 
-    minor: Annotated[int, msgspec.Meta(ge=0, le=EVERY_MINOR[-1])]
-    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_CARD_SIZE)]
+    minor: _Minor
+    size: _Size
     uuid: str = ""
     model: str = ""
     healthy: bool = True

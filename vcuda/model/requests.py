@@ -30,7 +30,7 @@ class Role(Enum):
 
 
 class Usage(NamedTuple):
-    """An amount of one card."""
+    """Time and memory booked on one card, whether or not the pod uses them."""
 
     core: int = 0  # percent
     memory: int = 0  # bytes

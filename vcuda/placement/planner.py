@@ -41,7 +41,11 @@ class Planner:
 
 
 class Plan:
-    """Arrays rule out and rank nodes by the pod's largest container; `Search` has the last word."""
+    """Where one pod could go, and at what cost.
+
+    NumPy arrays over all cards filter and rank the places for its largest container. Unless the
+    pod is a single slice, its containers are then fitted on each node in turn, cheapest first.
+    """
 
     def __init__(self, fleet: Fleet, policy: Policy, request: PodRequest, rows: Ints) -> None:
         self._fleet = fleet

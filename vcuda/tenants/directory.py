@@ -69,6 +69,13 @@ class Tenant:
         """Running processes follow a new policy or share at their next launch after 250 ms."""
         self._write(self.config / _QUOTA, pages.encode_quota(quota), 0o644)
 
+    def update_quota(self, quota: Quota) -> None:
+        """Writes it unless the file says so already. Raises FileNotFoundError if there is none."""
+        with contextlib.suppress(FormatError):
+            if self.quota() == quota:
+                return
+        self.write_quota(quota)
+
     def quota(self) -> Quota:
         return pages.decode_quota((self.config / _QUOTA).read_bytes())
 

@@ -188,7 +188,7 @@ void tenant_reap(void) {
     }
 }
 
-void tenant_reap_for_report(void) {
+void tenant_reap_for_display(void) {
     static int64_t due;
     int64_t now = clock_now();
     if (slots_used() <= FEW_PROCESSES || now >= PEEK(due)) {

@@ -22,14 +22,15 @@ bool tenant_join(void);
 void tenant_reload_shares(void);
 /* Clears what dead processes held. */
 void tenant_reap(void);
-/* The same for a reading that is only shown, and may be polled: in a crowd, not every time. */
-void tenant_reap_for_report(void);
+/* tenant_reap, before the program is told how much memory is free or used. Programs poll that,
+ * and reaping is slow with many processes, so in a crowd it is done only now and then. */
+void tenant_reap_for_display(void);
 int64_t tenant_used(int card);
 
-/* Marks tell the tenant's other processes that ours is about to correct its charge on a card. Each
- * bears the time at which the charge went stale. formats.h says how they are stored. */
+/* A mark says that this process's charge on a card awaits an NVML reading, and since when. The
+ * tenant's other processes wait for it before refusing an allocation. formats.h has the layout. */
 void tenant_mark(int card, int64_t time);
-/* NEVER removes them all. */
+/* Removes this process's marks from before `time`. Pass NEVER to remove them all. */
 void tenant_unmark_before(int card, int64_t time);
 /* Whether another process has a mark from that period. */
 bool tenant_is_marked(int card, int64_t from, int64_t to);

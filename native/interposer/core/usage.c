@@ -80,7 +80,7 @@ void usage_begin_free(int card, int64_t bytes) {
     usage_commit(card, -bytes, -bytes);
 }
 
-void usage_count_managed(int card, int64_t change) {
+void usage_count_uncertain(int card, int64_t change) {
     usage[card].managed += change;
 }
 

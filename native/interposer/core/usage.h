@@ -1,7 +1,10 @@
 /* What this process holds on each card, mirrored into its slot of the tenant's ledger.
  *
  * Memory is reserved before the driver is asked for it and refunded after the driver has freed it,
- * so the count is never below the truth. In between it is `pending`. */
+ * so the count is never below the truth. In between it is `pending`.
+ *
+ * "Our records" are the bytes that our hooks have counted. "Hidden" bytes are NVML's reading less
+ * our records: what the driver took by itself or, below 0, what we have overcounted. */
 #pragma once
 #include "tenant.h"
 
@@ -18,14 +21,15 @@ extern pthread_mutex_t usage_lock;
 
 /* The caller holds usage_lock for these. */
 bool usage_reserve(int card, int64_t bytes);
-/* Ends a reservation or a free: `pending` bytes stop being so, and `kept` bytes are held. */
+/* Records a driver call's outcome: takes `pending` off the pending bytes, and adds `kept` to the
+ * committed ones. A negative `kept` is a refund. */
 void usage_commit(int card, int64_t pending, int64_t kept);
-/* If NVML showed less than our records, the difference may have been these bytes. Charges up to
- * that much of it again, until the next measurement tells. */
+/* A reading below our records earns a discount: `hidden` goes below 0. When `bytes` are freed or
+ * a pool regrows, that discount may be stale, so up to `bytes` of it are withdrawn. */
 void usage_doubt(int card, int64_t bytes);
 void usage_begin_free(int card, int64_t bytes);
 /* Memory that is held, but that NVML may or may not count, as managed memory is. */
-void usage_count_managed(int card, int64_t change);
+void usage_count_uncertain(int card, int64_t change);
 /* We have learnt what these hidden bytes are. Moves them, above or below 0, into our records. */
 void usage_explain(int card, int64_t bytes);
 int64_t usage_hidden(int card);

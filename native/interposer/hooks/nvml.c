@@ -65,7 +65,7 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
         TRY(MANAGEMENT(name, device, memory));                                                     \
         int card = card_of(device);                                                                \
         if (is_capped(card)) {                                                                     \
-            tenant_reap_for_report();                                                              \
+            tenant_reap_for_display();                                                             \
             int64_t used = least(tenant_used(card), card_cap(card));                               \
             memory->total = card_cap(card);                                                        \
             memory->used = used;                                                                   \
@@ -84,7 +84,7 @@ MEMORY_INFO(nvmlDeviceGetMemoryInfo_v2, nvmlMemory_v2_t, memory->reserved = 0)
         int card = count ? card_of(device) : NO_CARD;                                              \
         if (!is_capped(card))                                                                      \
             return MANAGEMENT(name, device, count, list);                                          \
-        tenant_reap_for_report();                                                                  \
+        tenant_reap_for_display();                                                                 \
         unsigned room = list ? *count : 0;                                                         \
         *count = 0;                                                                                \
         for (int slot = 0; (in_ledger) && slot < VCUDA_MAX_PROCESSES; slot++) {                    \

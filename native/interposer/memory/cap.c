@@ -49,7 +49,7 @@ void cap_commit(int card, int64_t pending, int64_t kept) {
 }
 
 static int64_t room_left(int card) {
-    tenant_reap_for_report();
+    tenant_reap_for_display();
     vmm_sweep_exports();
     pools_refresh(card);
     hidden_catch_up(card);

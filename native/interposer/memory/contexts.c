@@ -169,7 +169,8 @@ static CUresult begin_creation(struct creation *creation) {
 static struct context *record(const struct creation *creation, CUcontext handle) {
     struct context *context = context_with_handle(handle);
     if (context && context->ending) {
-        /* That context is gone, as its handle has come back. Its destroyer has yet to refund it. */
+        /* The driver has reused the handle of a context that another call is destroying. Give
+         * the old record a dummy handle, so that it stays in use until that call refunds it. */
         context->handle = (CUcontext)context;
         context = NULL;
     }

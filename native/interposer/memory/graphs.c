@@ -126,7 +126,7 @@ static void remember(CUgraphExec handle, struct graph *graph) {
 static void refresh(int card, struct draw draw) {
     struct graph_memory *memory = &cards[card];
     pthread_mutex_lock(&usage_lock);
-    uint64_t reading = reserve_begin_reading(&memory->reserve);
+    uint64_t query = reserve_begin_query(&memory->reserve);
     cuuint64_t size = memory->reserve.size + draw.reserved;
     pthread_mutex_unlock(&usage_lock);
     RELAXED();
@@ -134,7 +134,7 @@ static void refresh(int card, struct draw draw) {
            CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &size);
     HOLD(&usage_lock);
     int64_t before = memory->reserve.size;
-    reserve_end_reading(&memory->reserve, reading, as_bytes(size), draw);
+    reserve_end_query(&memory->reserve, query, as_bytes(size), draw);
     if (memory->reserve.size < before) {
         memory->reusable = 0;
         era++;

@@ -95,14 +95,15 @@ static bool wait_for_siblings(int card, int64_t start) {
 
 bool hidden_make_room(int card, bool (*attempt)(void *request), void *request) {
     int64_t start = clock_now();
-    /* With nothing owed, our records may still overestimate, as they do a pool that has shrunk. */
-    bool on_chance = !monitor_measure_if_owed(card) && can_afford_wait(start) &&
-                     (monitor_is_behind(card) || PEEK(has_lent[card]));
-    if (on_chance)
+    /* Even if no measurement is owed, a new reading may free room: a pool may have shrunk
+     * unseen, or an importer let go of lent memory. That wait may be in vain, so it is rationed. */
+    bool speculative = !monitor_measure_if_owed(card) && can_afford_wait(start) &&
+                       (monitor_is_behind(card) || PEEK(has_lent[card]));
+    if (speculative)
         monitor_measure(card);
     if (attempt(request))
         return true;
-    if (on_chance)
+    if (speculative)
         pay_for_wait(start);
     for (start = clock_now(); wait_for_siblings(card, start);)
         if (attempt(request))

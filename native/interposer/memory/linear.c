@@ -89,7 +89,7 @@ static bool track(void *argument) {
         uint32_t kind = request->managed ? MANAGED : OWN_PAGES;
         if (!table_put(&allocations, (struct entry){address, bytes, context, 0, kind}))
             return false;
-        usage_count_managed(context->card, request->managed ? bytes : 0);
+        usage_count_uncertain(context->card, request->managed ? bytes : 0);
     }
     usage_commit(context->card, request->reserved, bytes);
     return true;
@@ -166,8 +166,8 @@ struct entry linear_begin_free(CUdeviceptr address) {
             table_remove(&shared_pages, page);
     }
     if (allocation.key && allocation.kind != POOLED) {
-        usage_count_managed(card_of(&allocation),
-                            allocation.kind == MANAGED ? -allocation.bytes : 0);
+        usage_count_uncertain(card_of(&allocation),
+                              allocation.kind == MANAGED ? -allocation.bytes : 0);
         usage_begin_free(card_of(&allocation), charge_of(&allocation));
     }
     return allocation;
@@ -186,7 +186,7 @@ static int64_t restore(struct entry allocation) {
     if (allocation.kind != SHARED_PAGE) {
         table_put(&allocations, allocation);
         if (allocation.kind == MANAGED)
-            usage_count_managed(card_of(&allocation), allocation.bytes);
+            usage_count_uncertain(card_of(&allocation), allocation.bytes);
         return allocation.bytes;
     }
     bool gone = !table_find(&shared_pages, allocation.key);
@@ -211,7 +211,8 @@ CUresult linear_end_free(struct entry allocation, CUresult result) {
 }
 
 static void refund(const struct entry *allocation) {
-    usage_count_managed(card_of(allocation), allocation->kind == MANAGED ? -allocation->bytes : 0);
+    usage_count_uncertain(card_of(allocation),
+                          allocation->kind == MANAGED ? -allocation->bytes : 0);
     usage_commit(card_of(allocation), 0,
                  allocation->kind == SHARED_PAGE ? -PAGE : -allocation->bytes);
 }

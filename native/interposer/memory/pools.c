@@ -75,7 +75,7 @@ static CUresult learn(CUmemoryPool handle, int card) {
 static void drop_if_gone(struct pool *pool) {
     if (!pool->destroyed || pool->allocations || pool->visitors)
         return;
-    reserve_end_reading(&pool->reserve, reserve_begin_reading(&pool->reserve), 0, (struct draw){0});
+    reserve_end_query(&pool->reserve, reserve_begin_query(&pool->reserve), 0, (struct draw){0});
     pool->handle = NULL;
 }
 
@@ -93,8 +93,8 @@ static void end_visit_to(struct pool *pool) {
     drop_if_gone(pool);
 }
 
-/* Our calls are brief. The bound is for a profiler's callback inside one, which may be the caller.
- */
+/* Waits until no thread is passing the pool's handle or stream to the driver for us. It gives up
+ * after a second, since we may be in a profiler's callback from inside that very call. */
 static void wait_until_none(const unsigned *threads) {
     for (int nap = 0; *threads && nap < RESERVE_PATIENCE; nap++) {
         pthread_mutex_unlock(&usage_lock);
@@ -113,12 +113,12 @@ static int64_t attribute(const struct pool *pool, CUmemPool_attribute which) {
 /* Charges the pool's size and ends the draw. Says whether it grew by more than was reserved. */
 static bool refresh(struct pool *pool, struct draw draw) {
     pthread_mutex_lock(&usage_lock);
-    uint64_t reading = reserve_begin_reading(&pool->reserve);
+    uint64_t query = reserve_begin_query(&pool->reserve);
     pthread_mutex_unlock(&usage_lock);
     int64_t size = attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
     HOLD(&usage_lock);
-    bool overgrown = reserve_end_reading(
-        &pool->reserve, reading, size < 0 ? pool->reserve.size + draw.reserved : size, draw);
+    bool overgrown = reserve_end_query(&pool->reserve, query,
+                                       size < 0 ? pool->reserve.size + draw.reserved : size, draw);
     if (!pool->reserve.size)
         pool->freers = 0;
     return overgrown;
@@ -217,12 +217,12 @@ static bool draw_idle_bytes(void *argument) {
     struct reserve *reserve = &pool->reserve;
     refresh(pool, (struct draw){0});
     pthread_mutex_lock(&usage_lock);
-    uint64_t ended_claims = reserve->ever_drawn - reserve->drawn;
+    uint64_t ended_draws = reserve->ever_drawn - reserve->drawn;
     pthread_mutex_unlock(&usage_lock);
     int64_t used = attribute(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
     HOLD(&usage_lock);
     /* `used` may miss any allocation that had not ended before it was read. */
-    int64_t others = as_bytes(reserve->ever_drawn - ended_claims);
+    int64_t others = as_bytes(reserve->ever_drawn - ended_draws);
     int64_t idle = used < 0 ? 0 : reserve->size + reserve->ahead - used;
     bool elsewhere = freed_elsewhere(request);
     if (reserve_draw(reserve, request->size, elsewhere ? 0 : idle - others, &request->draw))
@@ -268,7 +268,8 @@ CUresult pools_end_allocation(const struct pool_request *request, CUresult resul
     struct pool *pool = request->pool;
     if (!pool)
         return result;
-    /* The pool may have shrunk unseen, been measured so, and now have grown back. */
+    /* If the pool shrank unseen, NVML's reading gave us a discount. This call may have regrown
+     * it to the size in our records, so withdraw the discount, or the growth would go uncharged. */
     pthread_mutex_lock(&usage_lock);
     usage_doubt(pool->card, request->draw.bytes);
     int64_t before = pool->reserve.size;
@@ -299,7 +300,8 @@ void pools_freeing(struct pool *pool, int64_t size, CUstream stream) {
     pool->freeing = least(pool->freeing + size, pool->reserve.size);
     pool->freeing_in = stream;
     pool->frees++;
-    /* Another card's stream is not followed, since its end looks only at its own card's pools. */
+    /* observe_frees may query only a stream on the pool's card. pools_leave_stream checks just
+     * the stream's own card, so we would not hear that another card's stream had been destroyed. */
     pool->unobserved = card == pool->card;
 }
 

@@ -20,17 +20,16 @@ bool reserve_draw(struct reserve *reserve, int64_t bytes, int64_t idle, struct d
     return true;
 }
 
-uint64_t reserve_begin_reading(struct reserve *reserve) {
-    return ++reserve->readings_begun;
+uint64_t reserve_begin_query(struct reserve *reserve) {
+    return ++reserve->queries_begun;
 }
 
-bool reserve_end_reading(struct reserve *reserve, uint64_t reading, int64_t size,
-                         struct draw draw) {
-    /* A reading that began later has seen all that this one had to. */
-    if (reading < reserve->reading_booked)
+bool reserve_end_query(struct reserve *reserve, uint64_t query, int64_t size, struct draw draw) {
+    /* A query that began later has seen all that this one had to. */
+    if (query < reserve->query_applied)
         size = reserve->size;
     else
-        reserve->reading_booked = reading;
+        reserve->query_applied = query;
     reserve->drawn -= draw.bytes;
     /* What a trim has released stays charged while a call under way may be counting on it. */
     int64_t growth = size - reserve->size;

@@ -13,10 +13,10 @@
 struct reserve {
     int card;
     int64_t size;        /* as the driver last gave it */
-    int64_t ahead;       /* pending in the usage, for growth that calls under way may cause */
+    int64_t ahead;       /* charged in advance, for growth that calls under way may cause */
     int64_t drawn;       /* what those calls may draw in all */
     uint64_t ever_drawn; /* a running total, which may wrap */
-    uint64_t readings_begun, reading_booked;
+    uint64_t queries_begun, query_applied;
 };
 
 /* One call's use of a reserve, from before the driver is asked until the reserve is read again. */
@@ -32,5 +32,5 @@ bool reserve_draw(struct reserve *reserve, int64_t bytes, int64_t idle, struct d
 
 /* Ask the driver for the reserve's size between these two, without the lock. The second ends the
  * draw, which may be empty, and says whether the reserve grew by more than was reserved. */
-uint64_t reserve_begin_reading(struct reserve *reserve);
-bool reserve_end_reading(struct reserve *reserve, uint64_t reading, int64_t size, struct draw draw);
+uint64_t reserve_begin_query(struct reserve *reserve);
+bool reserve_end_query(struct reserve *reserve, uint64_t query, int64_t size, struct draw draw);

@@ -86,7 +86,7 @@ static void refund(struct memory *memory) {
  * process may leave an orphan out. That must not pass for a refund. */
 static void count_orphan(const struct memory *memory, int change) {
     HOLD(&usage_lock);
-    usage_count_managed(memory->card, change * memory->bytes);
+    usage_count_uncertain(memory->card, change * memory->bytes);
     usage_commit(memory->card, 0, 0);
 }
 

@@ -46,7 +46,7 @@ static struct {
     } cards[VCUDA_MAX_CARDS];
 } monitor = {.lock = PTHREAD_MUTEX_INITIALIZER, .link = -1};
 
-static bool managed(void) {
+static bool has_manager(void) {
     return tenant.quota.flags & VCUDA_QUOTA_MANAGED;
 }
 
@@ -80,7 +80,7 @@ static void connect_to_manager(void) {
 
 static bool can_measure(int card) {
     return !monitor.stopped && !monitor.unresponsive && card_cap(card) != UNCAPPED &&
-           (managed() ? monitor.link >= 0 : own_reading_is_possible());
+           (has_manager() ? monitor.link >= 0 : own_reading_is_possible());
 }
 
 /* No reading will come. A guess that nothing corrects would be wrong for ever, so it is dropped. */
@@ -112,10 +112,10 @@ static void apply(int card, uint64_t sequence, uint64_t reading) {
     else
         write_off(card);
     if (watched->answered.number == watched->latest.number)
-        return; /* the manager has told of a change by itself */
-    /* If the program allocated while NVML was read, the reading gives only a range. Then it counts
-     * for the calls before the previous request, so a second is asked for. That one counts for
-     * these calls even if it is no better, since a program may never stop allocating. */
+        return; /* an update that we did not ask for: this request has had its answer already */
+    /* If the program allocated while NVML was read, the reading gives only a range. It then pays
+     * off only the calls that the previous request covered, so newer calls get a second request.
+     * That one pays them off even if it is a range too, as a program may never stop allocating. */
     struct request covered = usage_changed(card) ? watched->answered : watched->latest;
     if (covered.calls > watched->calls_measured) {
         watched->calls_measured = covered.calls;
@@ -141,10 +141,10 @@ static void report(int card) {
     int64_t now = clock_now();
     uint64_t sequence = usage_begin_measurement(card);
     watched->latest = (struct request){watched->latest.number + 1, sequence, watched->calls, now};
-    watched->in_flight = !managed() || monitor.link >= 0;
+    watched->in_flight = !has_manager() || monitor.link >= 0;
     watched->wanted = watched->awaited = false;
     watched->report_at = now + REPORT_PERIOD;
-    if (managed())
+    if (has_manager())
         tell((struct vcuda_message){.kind = VCUDA_USAGE,
                                     .card = card,
                                     .sequence = sequence,
@@ -190,7 +190,7 @@ static void read_answers(void) {
 static int64_t serve_card(int card, bool active, int64_t now) {
     struct watched_card *watched = &monitor.cards[card];
     /* With no manager to tell us of a change, any launch may have made one. */
-    watched->wanted |= usage_changed(card) || (active && !managed() && usage_held(card) > 0);
+    watched->wanted |= usage_changed(card) || (active && !has_manager() && usage_held(card) > 0);
     if (now >= answer_due_at(watched))
         give_up();
     if (now >= report_due_at(watched) && !monitor.stopped)
@@ -220,7 +220,7 @@ static void *watch(void *unused) {
             ANNOUNCE(quota_read);
             tick_at = now + TICK;
         }
-        if (managed() && monitor.link < 0) {
+        if (has_manager() && monitor.link < 0) {
             if (now >= monitor.connect_at)
                 connect_to_manager();
             next = monitor.connect_at;
@@ -248,7 +248,7 @@ static void start(void) {
     HOLD(&monitor.lock);
     monotonic_condition_init(&monitor.answered);
     activity.eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (managed())
+    if (has_manager())
         connect_to_manager();
     monitor.stopped = !start_thread(watch, NULL, "vcuda-monitor");
 }

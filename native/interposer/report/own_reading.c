@@ -8,7 +8,7 @@
 #define ATTEMPTS 4
 
 enum { UNTRIED, ABSENT_BEFORE, UNPROVABLE };
-static atomic_int standing;
+static atomic_int pid_proof;
 
 /* The second form first: early drivers of the 535 series widened the third's entries. */
 static nvmlReturn_t list_processes(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *list) {
@@ -42,16 +42,16 @@ static int64_t listed_bytes(int card) {
 }
 
 void own_reading_before_context(int card) {
-    if (tenant.quota.flags & VCUDA_QUOTA_MANAGED || standing != UNTRIED)
+    if (tenant.quota.flags & VCUDA_QUOTA_MANAGED || pid_proof != UNTRIED)
         return;
     bool absent = MANAGEMENT(nvmlInit_v2) == NVML_SUCCESS && listed_bytes(card) == 0;
     /* Of racing threads the first decides: a later one may have seen the first one's context. */
     int untried = UNTRIED;
-    atomic_compare_exchange_strong(&standing, &untried, absent ? ABSENT_BEFORE : UNPROVABLE);
+    atomic_compare_exchange_strong(&pid_proof, &untried, absent ? ABSENT_BEFORE : UNPROVABLE);
 }
 
 bool own_reading_is_possible(void) {
-    return standing == ABSENT_BEFORE;
+    return pid_proof == ABSENT_BEFORE;
 }
 
 uint64_t own_reading(int card) {
@@ -62,7 +62,7 @@ uint64_t own_reading(int card) {
 }
 
 static void after_fork(void) {
-    standing = UNTRIED;
+    pid_proof = UNTRIED;
 }
 
 LISTENER(.after_fork = after_fork);

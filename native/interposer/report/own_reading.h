@@ -1,6 +1,6 @@
-/* NVML's reading for this process, read without a manager. NVML speaks in host PIDs, which a
- * container cannot learn. Ours counts as proven only if NVML did not list it just before our first
- * context, and does afterwards. */
+/* NVML's reading for this process, when there is no manager. NVML lists host PIDs, and in a PID
+ * namespace getpid() may match another process's. So our PID is trusted only if NVML did not list
+ * it just before our first context, and does afterwards. */
 #pragma once
 #include <stdbool.h>
 #include <stdint.h>

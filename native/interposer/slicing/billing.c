@@ -14,7 +14,7 @@ void bill_switches(struct lane *lane, int64_t holders_time, int64_t now) {
     int64_t owed = lane->switches_owed + switches_owed(&lane->situation.neighbours, holders_time);
     /* Our own work's time is taken off this sum in lumps, sometimes before the same time has been
      * added. So the sum may go a little below 0, and is carried over to the next call. */
-    lane->switches_owed = clamp(owed, -LONGEST_SLICE, 0);
+    lane->switches_owed = clamp(owed, -LONGEST_TIME_SLICE, 0);
     if (owed <= 0)
         return;
     balance_charge(lane->card, owed, lane->policy.burst, now);
@@ -48,9 +48,9 @@ static int64_t longest_gap(const struct lane *lane, const struct bracket *bracke
     return clamp(queued_at + LATENCY - started_at, 0, most(queued_at - bracket->opened_at, 0));
 }
 
-static struct reading reading_of(const struct lane *lane, const struct bracket *bracket,
-                                 int64_t started_at, int64_t elapsed) {
-    struct reading reading = {
+static struct timing timing_of(const struct lane *lane, const struct bracket *bracket,
+                               int64_t started_at, int64_t elapsed) {
+    struct timing timing = {
         .elapsed = most(elapsed, 0),
         .gap = longest_gap(lane, bracket, started_at),
         .predicted = bracket->predicted,
@@ -60,9 +60,9 @@ static struct reading reading_of(const struct lane *lane, const struct bracket *
         .in_turn = policy_holds_turn(&lane->policy),
         .concurrent = is_concurrent(&lane->concurrency),
     };
-    if (reading.in_turn && reading.disturbed && !bracket->after_wait)
-        reading.waited = most(started_at - most(lane->latest_end, bracket->opened_at), 0);
-    return reading;
+    if (timing.in_turn && timing.disturbed && !bracket->after_wait)
+        timing.waited = most(started_at - most(lane->latest_end, bracket->opened_at), 0);
+    return timing;
 }
 
 /* Whether a short kernel may have run beside the process's other streams. Sparse work is charged
@@ -134,17 +134,17 @@ int64_t bill_finished(struct lane *lane, struct queue *queue, int64_t now) {
         timer_calibrate(context, end - start);
     } else if (start && end) {
         int64_t started_at = timer_host_time(context, start);
-        const struct reading reading =
-            reading_of(lane, bracket, started_at, end - start - timer_overhead(context));
-        struct estimate found = estimate(&reading, &lane->overlap, &lane->switch_cost);
+        const struct timing timing =
+            timing_of(lane, bracket, started_at, end - start - timer_overhead(context));
+        struct estimate found = estimate(&timing, &lane->overlap, &lane->switch_cost);
         found.exact &= !met_own_streams(lane, queue, started_at);
         learn(lane, bracket, found, now);
         ended_at = timer_host_time(context, end);
         /* Without the turn, our work has gaps in which neighbours run, so their time is not
          * deducted from it. */
-        found.others = reading.in_turn ? found.others : 0;
-        work = within_time_passed(lane, queue, started_at - reading.waited, ended_at, found);
-        /* The event that closes a quiet batch can come long after the batch's work. */
+        found.others = timing.in_turn ? found.others : 0;
+        work = within_time_passed(lane, queue, started_at - timing.waited, ended_at, found);
+        /* An idle batch is closed late, so its end event can come long after its work. */
         if (bracket->launched_at < bracket->closed_at && bracket->kind == BATCH)
             ended_at =
                 least(ended_at, most(bracket->launched_at, started_at + found.work + found.others));

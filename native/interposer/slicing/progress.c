@@ -2,7 +2,7 @@
 #include "lane.h"
 
 /* After this long without a launch, a batch is closed. */
-#define QUIET_BATCH MILLISECOND
+#define IDLE_BATCH MILLISECOND
 #define LONGEST_PATIENCE SECOND
 
 static void retire_head(struct lane *lane, struct queue *queue, int64_t now) {
@@ -45,10 +45,10 @@ static bool head_is_blocked(const struct lane *lane, struct queue *queue, bool l
     struct progress *progress = &queue->progress;
     /* The driver compiles or loads a function inside its first launch. */
     if (head->open && head->first.known == NEW_FUNCTION && !lane->launches_block)
-        return now - head->called_at > QUIET_BATCH;
+        return now - head->called_at > IDLE_BATCH;
     if (!progress->started && (head->after_wait || late)) {
         /* Beside neighbours, an event also waits for the driver to switch to us. */
-        int64_t grace = IDLE + neighbours_on_card(&lane->situation.neighbours) * LONGEST_SLICE;
+        int64_t grace = IDLE + neighbours_on_card(&lane->situation.neighbours) * LONGEST_TIME_SLICE;
         if (progress->state != BLOCKED && now - progress->began_at < grace)
             return false;
         progress->started = !head->start.event || timer_is_reached(head->start);
@@ -92,7 +92,7 @@ void progress_collect(struct lane *lane, int64_t now) {
     FOR_EACH_QUEUE (queue, lane) {
         batch_count(lane, queue, now);
         const struct bracket *batch = open_batch_of(queue);
-        if (batch && now - batch->launched_at >= (hurry ? IDLE : QUIET_BATCH))
+        if (batch && now - batch->launched_at >= (hurry ? IDLE : IDLE_BATCH))
             batch_close(lane, queue, now);
         while (queue->head && head_has_finished(queue, now))
             retire_head(lane, queue, now);

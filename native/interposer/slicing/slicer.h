@@ -4,6 +4,10 @@
  * launch that joins its stream's open batch costs a few loads and stores. Any other enters
  * its card's lane, which may hold it back.
  *
+ *   batch    consecutive short launches in one stream, which share a bracket
+ *   tally    the running sums of an open batch, which launches add to without a lock
+ *   queue    our record of one stream: its unfinished brackets, in order
+ *   shape    a launch's grid and block size packed into one number, or a copy's size class
  *   window   how much work a process may have queued on the card
  *   weight   what a launch counts for in the window: its usual length, or more if that varies
  *   streak   work launched since the program last left the card idle for a while
@@ -52,7 +56,7 @@ extern THREAD_LOCAL struct launcher {
 /* No card of the tenant is sliced. */
 extern bool slicer_off;
 
-/* Leave to launch, or with `refusal` the error to return instead. */
+/* The slicer's answer to a launch. It may go ahead, unless `refusal` is an error to return. */
 struct permit {
     struct bracket *single; /* to close after the launch */
     uint16_t serial, card;

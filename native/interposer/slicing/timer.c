@@ -111,7 +111,7 @@ bool timer_wants_calibration(struct context *context) {
     return true;
 }
 
-/* Events tick in steps of about half a microsecond, so the mean is finer than any one reading.
+/* Events tick in steps of about half a microsecond, so the mean is finer than any one timing.
  * Those that a neighbour or the host's scheduler has stretched are left out. */
 void timer_calibrate(struct context *context, int64_t empty_bracket) {
     struct timer *timer = context->timer;

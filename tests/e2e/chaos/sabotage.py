@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from manager.core import node
-from manager.core.grants import Share
+from manager.core.grants import ContainerGrant
 from manager.core.node import NodeCore
 from manager.deviceplugin.allocation import Allocator
 from manager.deviceplugin.sync import PodSync
@@ -12,7 +12,7 @@ from tests.e2e.chaos.stage import STATE
 from vcuda.common.errors import UserError
 from vcuda.simulator.node import Simulator
 
-sound_quota, sound_grant, sound_prepare = Share.quota, NodeCore.grant, Allocator._prepare
+sound_quota, sound_grant, sound_prepare = ContainerGrant.quota, NodeCore.grant, Allocator._prepare
 sound_misfit = node.misfit
 
 
@@ -30,9 +30,9 @@ WRONG_QUOTAS = {
 }
 
 
-def quota(share, *arguments):
-    sound = sound_quota(share, *arguments)
-    spoil = WRONG_QUOTAS.get(share.request.name, lambda card: card)
+def quota(part, *arguments):
+    sound = sound_quota(part, *arguments)
+    spoil = WRONG_QUOTAS.get(part.request.name, lambda card: card)
     return replace(sound, cards=tuple(map(spoil, sound.cards)))
 
 
@@ -53,7 +53,7 @@ def prepare(allocator, holding):
 
 
 if __name__ == "__main__":
-    Share.quota, NodeCore.grant, Allocator._prepare = quota, grant, prepare
+    ContainerGrant.quota, NodeCore.grant, Allocator._prepare = quota, grant, prepare
     node.misfit = misfit
     PodSync.clean = lambda sync: None
     main()

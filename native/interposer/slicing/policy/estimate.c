@@ -1,16 +1,16 @@
 #include "estimate.h"
 
-/* 40 microseconds against a slice of 2 ms, until it has been measured. */
+/* 40 microseconds against a time slice of 2 ms, until it has been measured. */
 #define USUAL_SWITCH_COST (20 * SWITCH_COST_UNIT)
 #define SWITCH_COST_UNIT (1.0 / 1024)
 #define MOST_SWITCH_UNITS (UINT16_MAX >> VCUDA_TURN_SWITCH_SHIFT)
 #define EVIDENCE_KEPT (8 * ENOUGH_ALONE)
 
-#define READINGS_REMEMBERED 64
+#define TIMINGS_REMEMBERED 64
 
 void concurrency_add(struct concurrency *concurrency, int64_t in_stream, int64_t on_card) {
-    concurrency->in_streams += in_stream - concurrency->in_streams / READINGS_REMEMBERED;
-    concurrency->on_card += on_card - concurrency->on_card / READINGS_REMEMBERED;
+    concurrency->in_streams += in_stream - concurrency->in_streams / TIMINGS_REMEMBERED;
+    concurrency->on_card += on_card - concurrency->on_card / TIMINGS_REMEMBERED;
 }
 
 /* A few percent are only the error of setting the card's clock against ours. */
@@ -46,8 +46,8 @@ uint16_t switch_cost_bits(const struct switch_cost *cost) {
     return (uint16_t)(units << VCUDA_TURN_SWITCH_SHIFT);
 }
 
-/* With n processes beside the holder, each of its slices is followed by n + 1 switches. This is the
- * part of the card's time that they take. */
+/* With n processes beside the holder, each of its time slices is followed by n + 1 switches. This
+ * is the part of the card's time that they take. */
 static double switching(double cost, double switches) {
     return cost * switches / (cost > 0 ? 1 + cost * switches : 1);
 }
@@ -100,13 +100,13 @@ static void correct(struct switch_cost *cost) {
     cost->exposure = (struct exposure){0};
 }
 
-static void compare(struct switch_cost *cost, const struct reading *reading, int64_t work,
+static void compare(struct switch_cost *cost, const struct timing *timing, int64_t work,
                     struct exposure exposure) {
-    struct comparison *side = reading->disturbed ? &cost->disturbed : &cost->alone;
-    if (side->predicted > EVIDENCE_KEPT && !reading->disturbed)
+    struct comparison *side = timing->disturbed ? &cost->disturbed : &cost->alone;
+    if (side->predicted > EVIDENCE_KEPT && !timing->disturbed)
         *side = (struct comparison){side->work / 2, side->predicted / 2};
     side->work += work;
-    side->predicted += reading->predicted;
+    side->predicted += timing->predicted;
     cost->exposure.time += exposure.time;
     cost->exposure.switches += exposure.switches;
     cost->exposure.used += exposure.used;
@@ -114,7 +114,8 @@ static void compare(struct switch_cost *cost, const struct reading *reading, int
 }
 
 /* What is left of the elapsed time by the neighbours' account. Those without the turn report late
- * and in lumps. A holder reports nothing, but the driver gives it no more slices than it gives us.
+ * and in lumps. A holder reports nothing, but the driver gives it no more time slices than it gives
+ * us.
  */
 static int64_t own_part(int64_t elapsed, const struct overlap *overlap) {
     int64_t own = elapsed - least(overlap->used, elapsed * 3 / 4);
@@ -122,35 +123,35 @@ static int64_t own_part(int64_t elapsed, const struct overlap *overlap) {
     return own - (int64_t)((double)own * beside_holder / 2);
 }
 
-struct estimate estimate(const struct reading *reading, struct overlap *overlap,
+struct estimate estimate(const struct timing *timing, struct overlap *overlap,
                          struct switch_cost *cost) {
-    int64_t elapsed = reading->elapsed, measured = most(elapsed - reading->gap, 0);
-    if (cost->value < 0 && reading->in_turn) {
+    int64_t elapsed = timing->elapsed, measured = most(elapsed - timing->gap, 0);
+    if (cost->value < 0 && timing->in_turn) {
         int64_t overstated = (int64_t)(-cost->value * (double)overlap->exposure.switches);
         overlap->used = most(overlap->used - overstated, 0);
     }
-    int64_t own = reading->disturbed ? own_part(elapsed, overlap) : elapsed;
-    int64_t doubt = reading->disturbed ? LONGEST_SLICE + elapsed / 8 : 0;
+    int64_t own = timing->disturbed ? own_part(elapsed, overlap) : elapsed;
+    int64_t doubt = timing->disturbed ? LONGEST_TIME_SLICE + elapsed / 8 : 0;
     /* The driver seldom interrupts sparse work, and then for long. A holder it interrupts often. */
-    bool exact = !reading->disturbed || (!reading->in_turn && measured < SHORTEST_SLICE);
-    bool uninterrupted = exact || measured < reading->predicted + SHORTEST_INTERRUPTION;
-    int64_t guess = reading->known ? reading->predicted : own + doubt;
-    if (reading->single && uninterrupted)
+    bool exact = !timing->disturbed || (!timing->in_turn && measured < SHORTEST_TIME_SLICE);
+    bool uninterrupted = exact || measured < timing->predicted + SHORTEST_INTERRUPTION;
+    int64_t guess = timing->known ? timing->predicted : own + doubt;
+    if (timing->single && uninterrupted)
         guess = measured;
     int64_t length =
-        clamp(guess, most(own - doubt - reading->gap, 0), reading->single ? measured : elapsed);
-    /* The neighbours' account is off by a slice or so each time, but that evens out for a holder
-     * whose stream is never empty. It also follows work that is not as predicted. */
-    bool gapless = reading->in_turn && reading->gap <= elapsed / 32;
-    int64_t span = elapsed + reading->waited;
-    int64_t work = reading->known || exact ? length : least(length, own);
-    if (gapless && reading->disturbed)
+        clamp(guess, most(own - doubt - timing->gap, 0), timing->single ? measured : elapsed);
+    /* The neighbours' account is off by a time slice or so each time, but that evens out for a
+     * holder whose stream is never empty. It also follows work that is not as predicted. */
+    bool gapless = timing->in_turn && timing->gap <= elapsed / 32;
+    int64_t span = elapsed + timing->waited;
+    int64_t work = timing->known || exact ? length : least(length, own);
+    if (gapless && timing->disturbed)
         work = most(span - overlap->used - least(overlap->held, span) / 2, elapsed / 4);
-    if (reading->in_turn && reading->disturbed && !reading->concurrent)
+    if (timing->in_turn && timing->disturbed && !timing->concurrent)
         cost->all_disturbed += work;
-    if (gapless && reading->known && !reading->concurrent)
-        compare(cost, reading, work, overlap->exposure);
-    int64_t others = reading->disturbed ? least(overlap->used + overlap->held / 2, span - work) : 0;
+    if (gapless && timing->known && !timing->concurrent)
+        compare(cost, timing, work, overlap->exposure);
+    int64_t others = timing->disturbed ? least(overlap->used + overlap->held / 2, span - work) : 0;
     *overlap = (struct overlap){.used = most(overlap->used - others, 0)};
     INVARIANT(work >= 0 && others >= 0 && work + others <= span);
     return (struct estimate){work, others, length, exact};

@@ -6,8 +6,8 @@
 #include "neighbours.h"
 
 /* No driver is known to give a context less time than this before the next one runs, or more. */
-#define SHORTEST_SLICE (500 * MICROSECOND)
-#define LONGEST_SLICE (4 * MILLISECOND)
+#define SHORTEST_TIME_SLICE (500 * MICROSECOND)
+#define LONGEST_TIME_SLICE (4 * MILLISECOND)
 /* Two switches and a small kernel. */
 #define SHORTEST_INTERRUPTION (50 * MICROSECOND)
 
@@ -23,12 +23,12 @@ struct overlap {
     int64_t held; /* time for which another had the turn */
     struct exposure {
         int64_t time;     /* for which any neighbour was on the card without the turn */
-        int64_t switches; /* that time, multiplied by the switches after each of our slices */
+        int64_t switches; /* that time, multiplied by the switches after each of our time slices */
         int64_t used;     /* the part of that time which they have reported as theirs */
     } exposure;
 };
 
-struct reading {
+struct timing {
     int64_t elapsed; /* between the events, less their own cost */
     int64_t waited;  /* for the card, before the first of them */
     int64_t gap;     /* the most that the stream can have stood empty, or waited, in that time */
@@ -57,9 +57,9 @@ struct estimate {
     bool exact;     /* no neighbour can have stretched that */
 };
 
-/* The card's cost of a switch, as a part of a slice. No call tells it, so the holder of the turn
- * works it out: its work must come to the same, against its prediction, when neighbours disturb it
- * as when they do not. Those neighbours pay for the switches by this value. */
+/* The card's cost of a switch, as a part of a time slice. No call tells it, so the holder of the
+ * turn works it out: its work must come to the same, against its prediction, when neighbours
+ * disturb it as when they do not. Those neighbours pay for the switches by this value. */
 struct switch_cost {
     double value; /* below 0 if the neighbours overstate their use; the holder then deducts less */
     int64_t evidence;                  /* the work that it rests on */
@@ -84,6 +84,6 @@ int64_t switches_owed(const struct neighbours *neighbours, int64_t time);
 
 void overlap_add(struct overlap *overlap, const struct neighbours *neighbours, int64_t time,
                  int64_t used);
-/* Takes from the overlap what belongs to this reading, and corrects the switch cost by it. */
-struct estimate estimate(const struct reading *reading, struct overlap *overlap,
+/* Takes from the overlap what belongs to this timing, and corrects the switch cost by it. */
+struct estimate estimate(const struct timing *timing, struct overlap *overlap,
                          struct switch_cost *cost);

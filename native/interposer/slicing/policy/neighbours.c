@@ -16,7 +16,7 @@ struct neighbours neighbours_in(const struct vcuda_turn_slot *slots, int count, 
         bool holds = status->state & VCUDA_TURN_HOLDING, burst = status_is_burst(status);
         bool waits = !holds && status->state & VCUDA_TURN_WAITING && (burst || status->rank <= now);
         found.running += !holds && status->state & VCUDA_TURN_RUNNING;
-        found.owner_wants |= ((holds || waits) && !burst) || status->state & VCUDA_TURN_STARVED;
+        found.entitled_wants |= ((holds || waits) && !burst) || status->state & VCUDA_TURN_STARVED;
         if (burst)
             found.burst_rank = least(found.burst_rank, clamp(status->rank, 0, NEVER / 2));
         if (holds && (!found.holder.state || status->since > found.holder.since))

@@ -73,8 +73,8 @@ static bool window_is_full(const struct situation *s) {
     return s->backlog.full || s->backlog.weight > pace_window(&s->pace);
 }
 
-/* ---- Quiet. Neighbours without the turn interrupt the holder, and it deducts what they say that
- * they used. To check their value, it now and then has them pause while it times some work. */
+/* ---- Quiet. Neighbours without the turn interrupt the holder, which deducts the time that they
+ * report. To check those reports, it now and then has them pause while it times some work. */
 
 static void end_quiet(struct quiet *quiet, const struct situation *s) {
     if (!quiet->since)
@@ -157,7 +157,7 @@ static bool line_up(struct policy *policy, const struct situation *s, int64_t wh
     const struct vcuda_turn_slot own = {.state = policy->burst ? VCUDA_TURN_BURST : 0,
                                         .rank = policy->rank,
                                         .since = policy->since};
-    return (policy->burst ? !s->neighbours.owner_wants : policy->rank <= when) &&
+    return (policy->burst ? !s->neighbours.entitled_wants : policy->rank <= when) &&
            !(s->neighbours.rival.state && status_precedes(&s->neighbours.rival, &own));
 }
 
@@ -221,9 +221,9 @@ static struct verdict decide_outside(struct policy *policy, const struct situati
     policy->standing = OUTSIDE;
     policy->keeps = SAVED_WHILE_IDLE;
     bool burst = s->account.share_paid_at > start && may_burst(s, start + grace) &&
-                 !s->neighbours.owner_wants;
+                 !s->neighbours.entitled_wants;
     policy->paused = !burst && s->account.share_paid_at > start + grace;
-    if (policy->paused) /* nobody wakes us when an owner leaves, so a burster looks more often */
+    if (policy->paused) /* nobody wakes us when the card frees up, so a burster looks more often */
         return wait_for_wakeup(
             s, s->now + (s->account.limit > s->account.share ? MILLISECOND : LOOK_AGAIN));
     if (keeps_quiet(s))
@@ -243,7 +243,7 @@ static void limit_the_wait(struct policy *policy, const struct situation *s, boo
         policy->distrusts_until = s->now + DISTRUST;
 }
 
-/* A burst of work that the tenant's savings cover goes without the turn, as does sparse work. */
+/* A streak needs no turn if the tenant's savings cover it, or if it is too short to matter. */
 static bool needs_turn(const struct situation *s, int64_t weight) {
     return s->pace.unheld.streak + weight > savings(s) &&
            s->pace.actual.streak + weight > SHORT_STREAK;
@@ -275,7 +275,7 @@ void policy_review(struct policy *policy, const struct situation *s) {
         bool drained = policy->standing == DRAINING && !s->backlog.moving;
         if (taken || drained || unused_for >= IDLE || (!s->held && !s->pace.actual.streak))
             leave_turn(policy, s);
-        else if (policy->burst && s->neighbours.owner_wants)
+        else if (policy->burst && s->neighbours.entitled_wants)
             policy->until = least(policy->until, s->now);
     }
     if (!s->held && !policy_holds_turn(policy)) {

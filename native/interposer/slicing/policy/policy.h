@@ -1,8 +1,9 @@
 /* When a process may launch. Like all of this folder it is pure: it has no clock, driver, page or
  * lock, and is told what it needs in a `struct situation`.
  *
- * There are two rules. A process that keeps work queued takes turns with its like, the oldest
- * credit first. Any other launches whenever its tenant has credit, and the driver fits it in. */
+ * There are two rules. Processes that keep work queued use the card one at a time, and the one
+ * whose tenant has had credit for longest goes next. Every other process may launch whenever its
+ * tenant has credit, and the driver interleaves that work with the holder's. */
 #pragma once
 #include "neighbours.h"
 #include "pace.h"
