@@ -9,7 +9,7 @@ STUBS ?= .
 BENCHMARKS := $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
 
 .PHONY: venv native released demo test lint sanitize test-pytorch test-install gpu-check e2e image chaos bench clean
-.PHONY: gpu-kit test-kit soak stubs test-released kubectl-plugin
+.PHONY: gpu-kit test-kit soak stubs test-released test-shares kubectl-plugin
 
 venv: .venv/installed
 
@@ -41,6 +41,9 @@ demo: venv native
 
 test: venv native
 	.venv/bin/pytest --quiet --numprocesses 3 --dist worksteal
+
+test-shares: venv native
+	.venv/bin/pytest --quiet --numprocesses 2 --dist worksteal tests/slicing
 
 soak: venv native
 	.venv/bin/python -m tests.slicing.soak $(SOAK)

@@ -39,8 +39,8 @@ def test_a_request_still_unpacks_with_the_count_in_its_core():
 
 
 def test_importing_everything_from_an_old_module_works():
-    code = "from vcuda.requests import *; from vcuda.kube import *; print(WHOLE_CARD, Watcher.__name__)"
-    assert python(code) == "100 Watcher"
+    code = "from vcuda.requests import *; from vcuda.kube import *"
+    assert python(f"{code}; print(WHOLE_CARD, Watcher.__name__)") == "100 Watcher"
 
 
 def test_every_released_function_and_class_is_listed_and_can_be_pickled():

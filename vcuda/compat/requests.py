@@ -116,7 +116,7 @@ class Occupant(NamedTuple):
 
 
 # A fleet has a NodeInfo of its own for each node that it does not know.
-counting.NodeInfo.insists = counting.NodeInfo.is_upstream  # type: ignore[attr-defined,misc]
+counting.NodeInfo.insists = counting.NodeInfo.is_upstream  # type: ignore[attr-defined]
 
 _FORMER: dict[type, Any] = {
     requests.PodRequest: PodRequest,
