@@ -202,7 +202,7 @@ void card_return_memory(struct sim_card *card, struct sim_client *client, uint64
     card->memory -= bytes;
 }
 
-/* The three calls below are for vcuda/simulator.py, which makes and reads the node. */
+/* The three calls below are for vcuda/simulator/node.py, which makes and reads nodes. */
 
 EXPORT void vcudaSimPowerOn(struct sim_card *card) {
     pthread_mutexattr_t attributes;

@@ -1,6 +1,6 @@
 """Version 1 of the turn page, which old and new libraries share on an upgraded node.
 
-Only the library reads it, and a claim lapses within a fraction of a second. So the frozen sample
+Only the library reads it, and a slot lapses within a fraction of a second. So the frozen sample
 holds this file's encoder to the format, and the encoder then plays a neighbour with fresh times.
 """
 

@@ -24,7 +24,10 @@ CHOSEN = (
 def link(sanitizers, output, sources, *flags):
     output.parent.mkdir(exist_ok=True)
     gcc = ["gcc", *build.c_flags(), "-w", "-O2", "-g", "-fPIC", "-fvisibility=hidden", *flags]
-    objects = [output.with_name(f"{output.name}-{source.stem}.o") for source in sources]
+    objects = [
+        output.with_name(f"{output.name}-{source.parent.name}-{source.stem}.o")
+        for source in sources
+    ]
 
     def compile_one(source, into):
         checks = [] if source.name in BEFORE_THE_RUNTIME else [f"-fsanitize={sanitizers}"]
