@@ -6,12 +6,12 @@ change that it can see, or after five minutes: when room appears that it cannot 
 lapses, a card recovers, our watch was behind its own), we touch the pod.
 """
 
+import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import TypeVar
 
 from admission.cache.cluster import Cache
@@ -58,7 +58,7 @@ class PendingPods:
 
     def report_invalid(self) -> None:
         """One event for each pod and reason."""
-        never_fits = lru_cache(self._cache.never_fits)
+        never_fits = functools.cache(self._cache.never_fits)
         writes = 0
         while self._unchecked and writes < MAX_WRITES_PER_ROUND:
             with self._lock:

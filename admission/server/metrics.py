@@ -40,9 +40,7 @@ class Metrics(Collector):
         yield _gauge("cards", "Cards in the cluster", len(cards))
         yield _gauge("unhealthy_cards", "Cards withdrawn", sum(not c.healthy for c, _ in cards))
         overbooked = sum(min(free) < 0 for _, free in cards)
-        yield _gauge(
-            "overbooked_cards", "Cards whose pods book more than they reservation", overbooked
-        )
+        yield _gauge("overbooked_cards", "Cards whose pods claim more than they hold", overbooked)
         booked = sum(WHOLE_CARD - free.core for _, free in cards) / WHOLE_CARD
         yield _gauge("booked_cards", "Core booked, in cards", booked)
         yield _gauge("memory_bytes", "GPU memory in the cluster", size)

@@ -27,9 +27,8 @@ class Dialect(Protocol):
     Call its methods through that package's functions, which guard against a parser's slip.
     """
 
-    resources: Sequence[
-        Resource
-    ]  # the first one's plugin prepares a container; the others only count
+    # The first resource's plugin prepares a container; the others only count.
+    resources: Sequence[Resource]
     is_served: bool = True  # whether this node offers them; its pods are counted either way
 
     # The request

@@ -72,10 +72,8 @@ def _counted_nodes(client: Client, *, without: str = "") -> Iterator[_CountedNod
     withdrawn = read_withdrawals(client)
     for node in client.items(NODES, Node):
         try:
-            capacity, problem = (
-                node_capacity(node).without(withdrawn.get(node.metadata.name, ())),
-                None,
-            )
+            capacity = node_capacity(node).without(withdrawn.get(node.metadata.name, ()))
+            problem = None
         except UserError as error:
             capacity, problem = NodeCapacity(), str(error)
         yield _CountedNode(node, *count_pods(capacity, infos[node.metadata.name]), problem)
